@@ -1,0 +1,15 @@
+"""AdaPrompt for MMPretrain. Importing the package registers its components."""
+
+import warnings
+
+# mmcv-lite announces a detection layer that it lacks and that nothing here uses.
+warnings.filterwarnings('ignore', message='Fail to import ``MultiScaleDeformableAttention``')
+
+from . import datasets, demo, engine, methods  # noqa: E402, F401
+from .buffers import Buffer  # noqa: E402
+from .errors import UserError  # noqa: E402
+from .methods import Method  # noqa: E402
+from .registry import BUFFERS  # noqa: E402
+from .version import __version__  # noqa: E402
+
+__all__ = ['BUFFERS', 'Buffer', 'Method', 'UserError', '__version__']

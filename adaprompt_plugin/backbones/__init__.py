@@ -1,0 +1,3 @@
+from .open_clip import OpenCLIP
+
+__all__ = ['OpenCLIP']

@@ -1,0 +1,163 @@
+"""Text features from token embeddings, for every kind of open_clip text tower."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from open_clip.hf_model import ClsPooler, HFTextEncoder, MeanPooler
+from open_clip.model import CLIP
+from open_clip.transformer import TextTransformer
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..errors import UserError
+from .packing import FIXED, Packs, pack
+
+CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
+MASKED_ENCODERS = ('bert', 'roberta', 'xlm-roberta')
+
+Encoder = Callable[[Tensor], Tensor]
+
+
+class TextTower:
+    """Runs an open_clip model's text side with some token embeddings replaced by a context."""
+
+    def __init__(self, clip: Any, tokenizer: Any) -> None:
+        self.clip = clip
+        self.tokenizer = tokenizer
+        self.tower = getattr(clip, 'text', clip)
+        self.bfloat16 = False
+
+    @property
+    def embedding(self) -> nn.Module | None:
+        if isinstance(self.tower, HFTextEncoder):
+            return self.tower.transformer.get_input_embeddings()
+        return getattr(self.tower, 'token_embedding', None)
+
+    @property
+    def _pool_type(self) -> str | None:
+        return getattr(self.tower, 'text_pool_type', getattr(self.tower, 'pool_type', None))
+
+    @property
+    def _causal(self) -> bool:
+        return getattr(self.tower, 'attn_mask', None) is not None
+
+    @property
+    def _packable(self) -> bool:
+        """Whether a text's feature is read at its end token, which sees only what came before."""
+        standard = type(self.tower) in (CLIP, TextTransformer)
+        appends_token = getattr(self.tower, 'cls_emb', None) is not None
+        at_end = self._pool_type in ('argmax', 'eos')
+        return standard and self._causal and at_end and not appends_token
+
+    def require_tunable(self) -> None:
+        if self.embedding is None:
+            reason = 'it has no token embeddings'
+        elif self._causal and self._pool_type == 'first':
+            reason = 'it pools at a first token that never sees the prompt'
+        else:
+            return
+        raise UserError(
+            f'The text tower of {type(self.clip).__name__} ({type(self.tower).__name__}) cannot '
+            f'be tuned: {reason}. Choose another backbone, or a method with fixed prompts.'
+        )
+
+    def tokenize(self, texts: Sequence[str]) -> Tensor:
+        return self.tokenizer(list(texts))
+
+    def overflows(self, texts: Sequence[str]) -> Tensor:
+        """Which texts the tokenizer would cut: with one place more, they still leave no room."""
+        roomier = partial(self.tokenizer, context_length=self.tokenizer.context_length + 1)
+        return (roomier(list(texts)) == roomier([f'{text} x' for text in texts])).all(dim=1)
+
+    def locate(self, words: str) -> tuple[slice, Tensor]:
+        """Where `words` stand in a text that starts with them, and their token embeddings."""
+        one, other, ending_one, ending_other = self.tokenize(['x', 'y', f'{words} x', f'{words} y'])
+        first = int((one != other).nonzero()[0])
+        differences = (ending_one != ending_other).nonzero()
+        if not len(differences):
+            raise UserError(f'The template starting {words[:40]!r} is too long. Shorten it.')
+        span = slice(first, int(differences[0]))
+        if self.embedding is None:
+            return slice(0, 0), torch.empty(0, 0)
+        return span, self.embedding(ending_one[span].to(self.clip.logit_scale.device)).detach()
+
+    def encoder(self, tokens: Tensor, slots: Tensor, max_tokens: int) -> Encoder:
+        """A function from a context to the features of `tokens` (texts, length).
+
+        A token takes the embedding `context[slot]` unless its slot is FIXED. Activations are held
+        for at most `max_tokens` tokens; the backward pass computes the others again.
+        """
+        device = self.clip.logit_scale.device
+        size = min(max_tokens, CPU_PIECE_TOKENS) if device.type == 'cpu' else max_tokens
+        pieces: list[tuple[Encoder, int]] = []
+        if self._packable:
+            for packs in pack(tokens, slots, self._lengths(tokens), size):
+                pieces.append((partial(self._packed, packs.to(device)), packs.tokens.numel()))
+        else:
+            length = self._needed_length(tokens)
+            rows = max(1, size // length)
+            for part in torch.stack([tokens, slots])[..., :length].to(device).split(rows, dim=1):
+                pieces.append((partial(self._plain, *part), part[0].numel()))
+        return partial(self._encode, pieces, max_tokens)
+
+    def _encode(self, pieces: list[tuple[Encoder, int]], held: int, context: Tensor) -> Tensor:
+        features = []
+        remaining = sum(size for _, size in pieces)
+        with torch.autocast(context.device.type, torch.bfloat16, self.bfloat16, False):
+            for piece, size in pieces:
+                # The last pieces are held, since the backward pass frees those first.
+                if remaining > max(held, size) and context.requires_grad:
+                    features.append(checkpoint(piece, context, use_reentrant=False))
+                else:
+                    features.append(piece(context))
+                remaining -= size
+        return torch.cat(features).float()
+
+    def _lengths(self, tokens: Tensor) -> Tensor:
+        if self._pool_type == 'eos':
+            end = getattr(self.tower, 'text_eos_id', getattr(self.tower, 'eos_id', None))
+            return (tokens == end).int().argmax(dim=1) + 1
+        return tokens.argmax(dim=1) + 1
+
+    def _needed_length(self, tokens: Tensor) -> int:
+        """The full length, unless both attention and pooling mask the padding."""
+        tower = self.tower
+        if (
+            isinstance(tower, HFTextEncoder)
+            and tower.config.model_type in MASKED_ENCODERS
+            and isinstance(tower.pooler, MeanPooler | ClsPooler)
+        ):
+            return int((tokens != tower.config.pad_token_id).any(dim=0).nonzero()[-1]) + 1
+        return tokens.shape[1]
+
+    def _plain(self, tokens: Tensor, slots: Tensor, context: Tensor) -> Tensor:
+        """open_clip's own pass."""
+        if self.embedding is None:
+            return self.clip.encode_text(tokens)
+        with self.embedding.register_forward_hook(
+            lambda _, __, out: _substitute(out, slots, context)
+        ):
+            return self.clip.encode_text(tokens)
+
+    def _packed(self, packs: Packs, context: Tensor) -> Tensor:
+        """open_clip's own layers over many texts a row, which the mask keeps apart."""
+        tower = self.tower
+        x = _substitute(tower.token_embedding(packs.tokens), packs.slots, context)
+        x = x + tower.positional_embedding[packs.positions]
+        heads = tower.transformer.resblocks[0].attn.num_heads
+        mask = torch.where(packs.visible, 0.0, -torch.inf).repeat_interleave(heads, dim=0)
+        x = tower.transformer(x, attn_mask=mask)
+        x = tower.ln_final(x.flatten(0, 1)[packs.ends])
+        projection = tower.text_projection
+        if projection is None:
+            return x
+        return projection(x) if isinstance(projection, nn.Linear) else x @ projection
+
+
+def _substitute(embeddings: Tensor, slots: Tensor, context: Tensor) -> Tensor:
+    # A product, because the gradient of indexing is summed in no fixed order.
+    chosen = slots[..., None] == torch.arange(len(context), device=slots.device)
+    with torch.autocast(slots.device.type, enabled=False):
+        return torch.where(slots[..., None] == FIXED, embeddings, chosen.float() @ context)

@@ -1,0 +1,4 @@
+from .base import Buffer
+from .confidence import ConfidenceBuffer
+
+__all__ = ['Buffer', 'ConfidenceBuffer']

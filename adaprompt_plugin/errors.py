@@ -1,0 +1,53 @@
+"""Mistakes that the user can mend, told in one line."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class UserError(ValueError):
+    """The commands print its message without a traceback."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, with the nearest one."""
+    by_lower = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
+    if nearest:
+        return UserError(f'Unknown {kind} {name!r}. Did you mean {by_lower[nearest[0]]!r}?')
+    return UserError(f'Unknown {kind} {name!r}. Choose from: {abridge(by_lower.values(), 20)}.')
+
+
+def abridge(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    rest = f' and {len(names) - most} more' if len(names) > most else ''
+    return ', '.join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise UserError(f'{name} must be a whole number of at least {least}, not {value!r}.')
+
+
+def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise unknown(name, value, choices)
+
+
+@contextmanager
+def memory_bounded_by(setting: str) -> Iterator[None]:
+    """If memory runs out inside, name the setting to lower."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise UserError(f'Out of memory. Lower {setting}.') from error
+        raise

@@ -1,0 +1,23 @@
+"""Formulas that several methods share. Classes are the last dimension throughout."""
+
+import math
+
+from torch import Tensor
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Of the softmax, in nats."""
+    log_p = logits.log_softmax(dim=-1)
+    return -(log_p.exp() * log_p).sum(dim=-1)
+
+
+def log_mean_softmax(logits: Tensor) -> Tensor:
+    """The logarithm of the mean probabilities over the first dimension."""
+    return logits.log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(logits))
+
+
+def rank_views(logits: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    """The places of the `fraction` of views with the lowest entropy, and of the rest, in order."""
+    order = entropy(logits).argsort(dim=-1, stable=True)
+    kept = max(1, int(fraction * order.shape[-1]))
+    return order[..., :kept], order[..., kept:]

@@ -1,0 +1,105 @@
+"""TDA: Karmanov et al., "Efficient Test-Time Adaptation of Vision-Language Models" (CVPR 2024)."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import require_count
+from ..registry import MODELS
+from .base import Cfg, Method
+from .functional import entropy, rank_views
+
+NEGATIVE_ALPHA, NEGATIVE_BETA = 0.117, 1.0
+UNSURE_ENTROPY = 0.2, 0.5  # Images between these go to the negative cache too.
+NEGATIVE_FLOOR = 0.03  # They count against every class above this probability.
+EMPTY = 1e9  # The entropy of a free place.
+
+
+class Cache(torch.nn.Module):
+    """For each class, the features of lowest entropy, each with a value for every class."""
+
+    def __init__(self, classes: int, places: int, dim: int, device: torch.device) -> None:
+        super().__init__()
+        self.entropies = torch.nn.Buffer(torch.full((classes, places), EMPTY))  # On the host.
+        self.keys = torch.nn.Buffer(torch.zeros(classes, places, dim, device=device))
+        self.values = torch.nn.Buffer(torch.zeros(classes, places, classes, device=device))
+
+    def offer(self, label: int, uncertainty: float, key: Tensor, value: Tensor) -> bool:
+        place = int(self.entropies[label].argmax())
+        taken = uncertainty < float(self.entropies[label, place])
+        if taken:
+            self.entropies[label, place] = uncertainty
+            self.keys[label, place], self.values[label, place] = key, value
+        return taken
+
+    def forward(self, features: Tensor, beta: float) -> Tensor:
+        affinity = features @ self.keys.flatten(0, 1).T
+        return torch.exp(-beta * (1 - affinity)) @ self.values.flatten(0, 1)
+
+
+@MODELS.register_module()
+class TDA(Method):
+    """Adds the votes of a cache of confident images, and subtracts those of unsure ones.
+
+    Args:
+        alpha, beta: The weight and sharpness of the positive cache.
+        views: Above 1, an image is the mean of the tenth of its views with the lowest entropy.
+        augmix: Whether AugMix is applied to those views.
+    """
+
+    remembered = ('positive', 'negative')
+
+    def __init__(
+        self,
+        backbone: Cfg,
+        alpha: float = 2.0,
+        beta: float = 5.0,
+        views: int = 1,
+        augmix: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        require_count('views', views)
+        super().__init__(backbone, **kwargs)
+        self.alpha, self.beta, self.views, self.augmix = alpha, beta, views, augmix
+
+    def start(self) -> None:
+        _, classes, dim = self.prompts.untouched.shape
+        self.positive = Cache(classes, 3, dim, self.backbone.device)
+        self.negative = Cache(classes, 2, dim, self.backbone.device)
+
+    def adapt_and_classify(self, features: Tensor) -> Tensor:
+        features, logits, p = self._zero_shot(features)
+        labels = logits.argmax(dim=-1)
+        entropies = torch.special.entr(p).sum(dim=-1) if self.views > 1 else entropy(logits)
+        for_label = F.one_hot(labels, len(self.classes))
+        against = (p > NEGATIVE_FLOOR) & (p < 1)
+
+        outputs = []
+        for i, (label, h) in enumerate(zip(labels.tolist(), entropies.tolist(), strict=True)):
+            changed = self.positive.offer(label, h, features[i], for_label[i])
+            # Nats over bits, as in the authors' code.
+            if UNSURE_ENTROPY[0] < h / math.log2(len(self.classes)) < UNSURE_ENTROPY[1]:
+                changed |= self.negative.offer(label, h, features[i], against[i])
+            self.updates += changed
+            outputs.append(logits[i] + self._cache_logits(features[i]))
+        return torch.stack(outputs)
+
+    def classify(self, features: Tensor) -> Tensor:
+        features, logits, _ = self._zero_shot(features)
+        return logits + self._cache_logits(features)
+
+    def _cache_logits(self, features: Tensor) -> Tensor:
+        positive = self.alpha * self.positive(features, self.beta)
+        return positive - NEGATIVE_ALPHA * self.negative(features, NEGATIVE_BETA)
+
+    def _zero_shot(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each image's feature, logits and probabilities."""
+        logits = self.mean_text_logits(features, self.prompts.untouched)
+        if self.views == 1:
+            return features, logits, logits.softmax(dim=-1)
+        kept = rank_views(logits, 0.1)[0][..., None]
+        features, logits = features.take_along_dim(kept, 1), logits.take_along_dim(kept, 1)
+        return features.mean(dim=1), logits.mean(dim=1), logits.softmax(dim=-1).mean(dim=1)

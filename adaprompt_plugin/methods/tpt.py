@@ -1,0 +1,70 @@
+"""TPT: Shu et al., "Test-Time Prompt Tuning for Zero-Shot Generalization" (NeurIPS 2022)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import require_count
+from ..registry import MODELS
+from .base import Cfg, Classifier, Method, mean_text
+from .functional import entropy, log_mean_softmax, rank_views
+
+
+@MODELS.register_module()
+class TPT(Method):
+    """For each image, tunes the prompt to make its most confident views agree.
+
+    Args:
+        views: Of each image, the plain one included.
+        augmix: Whether AugMix is applied to the random crops.
+        keep: The fraction of views, those of lowest entropy, that the loss is taken on.
+        steps: Updates for each image.
+        continual: Carry the prompt on to the next image (TPT-Continual).
+    """
+
+    def __init__(
+        self,
+        backbone: Cfg,
+        optimizer: Cfg = dict(type='AdamW', lr=0.005),
+        views: int = 64,
+        augmix: bool = False,
+        keep: float = 0.1,
+        steps: int = 1,
+        continual: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        require_count('views', views, least=2)
+        require_count('steps', steps)
+        super().__init__(backbone, **kwargs)
+        self.optimizer_cfg = optimizer
+        self.views, self.augmix, self.keep = views, augmix, keep
+        self.steps, self.continual = steps, continual
+        self.unfreeze(self.prompts.tunable())
+
+    @property
+    def cumulative(self) -> bool:
+        return self.continual
+
+    def adapt_and_classify(self, features: Tensor) -> Tensor:
+        return torch.cat([self._one_image(views) for views in features])
+
+    def _one_image(self, views: Tensor) -> Tensor:
+        optimizer = self.build_optimizer(self.optimizer_cfg)
+        confident, _ = rank_views(self.mean_text_logits(views, self.prompts()), self.keep)
+        for _ in range(self.steps):
+            logits = self.mean_text_logits(views[confident], self.prompts())
+            self.descend(entropy(log_mean_softmax(logits)), optimizer)
+
+        logits = self.classify(views[None]).detach()
+        if not self.continual:
+            self.rewind_parameters()
+        return logits
+
+    def classify(self, features: Tensor) -> Tensor:
+        return self.mean_text_logits(self.plain_view(features), self.prompts())
+
+    @torch.no_grad()
+    def classifier(self) -> Classifier | None:
+        text = self.backbone.logit_scale * mean_text(self.prompts())
+        return Classifier.from_text(text[None]) if self.continual else None

@@ -1,0 +1,108 @@
+"""Templates and class names to trainable context."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .backbones.packing import FIXED
+from .backbones.text import TextTower
+from .errors import UserError, require_count
+from .registry import MODELS
+
+MAX_CLASSES = 25_000
+
+
+def check_classes(classes: Sequence[str]) -> None:
+    if isinstance(classes, str) or len(classes) < 2:
+        raise UserError('Give a list of at least two class names.')
+    if len(classes) > MAX_CLASSES:
+        raise UserError(f'{len(classes):,} classes are past the limit of {MAX_CLASSES:,}.')
+    for name in classes:
+        if not isinstance(name, str) or not name.strip(' _'):
+            raise UserError(f'{name!r} is not a class name. Give every class some words.')
+
+
+@MODELS.register_module()
+class PromptEnsemble(nn.Module):
+    """Prompts whose words before the class name are trainable, and shared by all classes.
+
+    Args:
+        templates: Texts with `{}` for the class name. Underscores are read as spaces, in
+            templates as in names.
+        max_tokens: The most tokens whose activations are held for the backward pass. It bounds
+            memory at any number of classes, and leaves the gradient as it is.
+    """
+
+    def __init__(
+        self, templates: Sequence[str] = ('a photo of a {}.',), max_tokens: int = 6144
+    ) -> None:
+        super().__init__()
+        require_count('max_tokens', max_tokens)
+        self.templates = [templates] if isinstance(templates, str) else list(templates)
+        for template in self.templates or ['']:
+            if not isinstance(template, str) or template.count('{}') != 1:
+                raise UserError(f'The template {template!r} needs one {{}} for the class name.')
+        self.max_tokens = max_tokens
+        self._latest: tuple[Tensor, Tensor] | None = None
+
+    def attach(self, tower: TextTower) -> None:
+        """Start the context from the tower's own embeddings of the templates' words."""
+        self.tower = tower
+        # Characters that touch the name may merge with its tokens, so they stay fixed.
+        words = [t.replace('_', ' ').split('{}')[0].rpartition(' ')[0] for t in self.templates]
+        self._spans, embeddings = zip(*map(tower.locate, words), strict=True)
+        self.context = nn.Parameter(torch.cat(embeddings), requires_grad=False)
+        self.register_buffer('_untouched_context', self.context.detach().clone(), persistent=False)
+
+    def tunable(self) -> list[nn.Parameter]:
+        self.tower.require_tunable()
+        if not len(self.context):
+            raise UserError('There is nothing to tune: put some words before {} in a template.')
+        return [self.context]
+
+    def set_classes(self, classes: Sequence[str]) -> None:
+        check_classes(classes)
+        texts = [
+            t.replace('{}', name).replace('_', ' ') for t in self.templates for name in classes
+        ]
+        for index in self.tower.overflows(texts).nonzero()[:1]:
+            name = classes[int(index) % len(classes)]
+            raise UserError(f'The class name {name!r} is too long for the text tower. Shorten it.')
+
+        tokens = self.tower.tokenize(texts)
+        slots = torch.full_like(tokens, FIXED).unflatten(0, (len(self.templates), -1))
+        widths = [span.stop - span.start for span in self._spans]
+        rows = torch.arange(len(self.context)).split(widths)
+        for template_slots, span, own_rows in zip(slots, self._spans, rows, strict=True):
+            template_slots[:, span] = own_rows
+        self._encoder = self.tower.encoder(tokens, slots.flatten(0, 1), self.max_tokens)
+        self._latest = None
+        self.untouched = self._features(self._untouched_context)  # type: ignore[arg-type]
+
+    def forward(self) -> Tensor:
+        """Unit text features (prompts, classes, dim) at the current context.
+
+        The features that predict after one update are those that the next update differentiates,
+        so they are kept, with their graph, until the context changes or a gradient passes.
+        """
+        if self._latest is None or not torch.equal(self._latest[0], self.context):
+            self._latest = None  # Frees the old graph before the new one is built.
+            with torch.inference_mode(False), torch.enable_grad():
+                features = self._features(self.context)
+                self._latest = self.context.detach().clone(), features
+            if features.requires_grad:
+                features.register_hook(self._forget)
+        return self._latest[1]
+
+    def _features(self, context: Tensor) -> Tensor:
+        features = F.normalize(self._encoder(context), dim=-1)
+        return features.unflatten(0, (len(self.templates), -1))
+
+    def _forget(self, _gradient: Tensor) -> None:
+        self._latest = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), '_latest': None}  # A graph cannot be copied.
