@@ -1,0 +1,79 @@
+"""A data set is a list of domains, and a domain is images with their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mmengine.dataset import Compose
+
+from ..errors import UserError
+
+WHOLE = 'all'  # The name of the domain in a data set that has only one.
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    images: Any  # A sequence of paths or RGB arrays.
+    labels: np.ndarray
+    upright: bool = False  # Whether to apply EXIF rotation, which the benchmarks' own code omits.
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+class DomainDataset:
+    """The base of our data sets. A subclass sets `classes` and `domains`.
+
+    Args:
+        pipeline: Optional transforms of the RGB array `img`. Loading and the backbone's own
+            preprocessing need no entry here.
+    """
+
+    classes: Sequence[str]
+    domains: list[Domain]
+    #: Whether the files look like the published ones, so that published figures apply.
+    published = False
+
+    def __init__(self, pipeline: Sequence[Any] = ()) -> None:
+        self.pipeline = Compose(pipeline)
+
+    @property
+    def metainfo(self) -> dict[str, Any]:
+        return dict(classes=tuple(self.classes))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.domains))
+
+    def get_data_info(self, index: int) -> dict[str, Any]:
+        row = range(len(self))[index]
+        for domain in self.domains:
+            if row < len(domain):
+                break
+            row -= len(domain)
+        image = domain.images[row]
+        source = dict(img_path=image) if isinstance(image, str) else dict(img=np.array(image))
+        return dict(source, gt_label=int(domain.labels[row]), domain=domain.name, sample_idx=index)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.pipeline(self.get_data_info(index))
+
+
+def domains_of(dataset: Any) -> list[Domain]:
+    """The domains of one of our data sets, or any mmpretrain data set as one domain."""
+    if isinstance(dataset, DomainDataset):
+        return dataset.domains
+    name = type(dataset).__name__
+    infos = [dataset.get_data_info(index) for index in range(len(dataset))]
+    if not infos or not all(np.ndim(info.get('gt_label', [])) == 0 for info in infos):
+        raise UserError(f'{name} needs images with one label each. Without labels, use predict.')
+    images = [info['img'] if 'img' in info else info['img_path'] for info in infos]
+    labels = np.array([int(info['gt_label']) for info in infos])
+    return [Domain(WHOLE, images, labels, upright=True)]
+
+
+def classes_of(dataset: Any) -> list[str]:
+    if not (classes := dataset.metainfo.get('classes')):
+        raise UserError(f'{type(dataset).__name__} has no class names. Set its `classes`.')
+    return list(classes)
