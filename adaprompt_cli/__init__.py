@@ -1,0 +1,47 @@
+"""The `adaprompt` command.
+
+It lives beside the plugin, because importing that registers its components and so loads torch.
+A command imports the plugin only when it runs, and `--help` answers at once.
+"""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from . import test
+
+COMMANDS = dict(test=test)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        'adaprompt', description='Adapt CLIP to unlabelled images while it classifies them.'
+    )
+    subparsers = parser.add_subparsers(dest='command', metavar='COMMAND', required=True)
+    for name, command in COMMANDS.items():
+        summary = command.__doc__
+        command.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    try:
+        return _run(args)
+    except KeyboardInterrupt:
+        return _fail('Interrupted.', 130)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from adaprompt_plugin.engine.stopping import Stopped
+    from adaprompt_plugin.errors import UserError
+
+    logging.raiseExceptions = False  # On a full disk, each lost log line would print a traceback.
+    try:
+        return COMMANDS[args.command].run(args) or 0
+    except Stopped as stopped:
+        return _fail(stopped.message, 128 + stopped.signal)
+    except (UserError, OSError) as error:
+        return _fail('error: ' + ' '.join(str(error).splitlines()), 1)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status

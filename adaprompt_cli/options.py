@@ -1,0 +1,61 @@
+"""Flags that several commands share."""
+
+import argparse
+import re
+from typing import Any
+
+INNER_SPACE = re.compile(r'(?<=[^\s,\[(]) (?=[^\s,\])])')
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group('model').add_argument
+    add('--backbone', help='an open_clip model: a name, hf-hub:REPOSITORY or local-dir:FOLDER')
+    add('--pretrained', help="its weights: a tag, a file, or 'none' for random ones")
+    add('--amp', action='store_true', default=None, help='mixed precision')
+    add(
+        '--cfg-options',
+        nargs='+',
+        action='extend',
+        default=[],
+        metavar='KEY=VALUE',
+        help='override config keys, such as model.buffer.threshold=0.6',
+    )
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group('data').add_argument
+    add('--data-root', help="the data set's folder, or its parent (default: data)")
+    add('--corruptions', nargs='+', metavar='NAME', help='only these corruptions')
+    add('--severity', type=int, help='from 1 to 5')
+    add('--limit', type=int, help='the most images of each domain')
+    add('--batch-size', type=int)
+    add('--yes', action='store_true', default=None, help='download above 5 GB without asking')
+
+
+def run_options(args: argparse.Namespace) -> dict[str, Any]:
+    """What was given of those two groups, as arguments of `load_config`."""
+    names = ('backbone', 'pretrained', 'amp', 'data_root', 'corruptions', 'severity', 'limit')
+    options = {name: getattr(args, name) for name in (*names, 'batch_size')}
+    options |= dict(download=args.yes, overrides=overrides(args))
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def overrides(args: argparse.Namespace) -> dict[str, Any]:
+    """`--cfg-options` as mmengine reads it, except that spaces between words survive."""
+    from mmengine.config import DictAction
+
+    from adaprompt_plugin.errors import UserError
+
+    parsed = {}
+    for pair in args.cfg_options:
+        key, equals, text = pair.partition('=')
+        if not equals or text.count('[') != text.count(']') or text.count('(') != text.count(')'):
+            raise UserError(f'--cfg-options takes KEY=VALUE with closed brackets, not {pair!r}.')
+        parsed[key] = _restore_spaces(DictAction._parse_iterable(INNER_SPACE.sub('\0', text)))
+    return parsed
+
+
+def _restore_spaces(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_restore_spaces, value))
+    return value.replace('\0', ' ') if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""The plugin, driven from a program."""

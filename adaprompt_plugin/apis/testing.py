@@ -1,0 +1,45 @@
+"""One run of a config, from building its runner to the files that were asked for."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import mmengine
+import torch.distributed as dist
+from mmengine.config import Config
+from mmengine.evaluator import DumpResults
+
+from ..errors import UserError
+from ..files import require_writable, write_bytes
+from ..registry import RUNNERS
+
+PICKLES = ('.pkl', '.pickle')
+SUFFIXES = dict(pred=PICKLES, metrics=('.json', '.yaml', '.yml', *PICKLES))
+
+
+class DumpWhole(DumpResults):
+    default_prefix = 'dump'
+
+    def compute_metrics(self, results: list[Any]) -> dict[str, Any]:
+        write_bytes(self.out_file_path, pickle.dumps(results))
+        return {}
+
+
+def run_test(cfg: Config, out: str | None = None, out_item: str | None = None) -> dict[str, Any]:
+    suffix = Path(out or '').suffix
+    item = out_item or ('pred' if suffix in PICKLES else 'metrics')
+    if out or out_item:
+        if not out or suffix not in SUFFIXES[item]:
+            raise UserError(f'Give --out a file that ends in {" or ".join(SUFFIXES[item])}.')
+        require_writable(out)
+
+    runner = RUNNERS.build(cfg)
+    if out and item == 'pred':
+        runner.test_evaluator.metrics.append(DumpWhole(out))
+    metrics = runner.test()
+    if out and item == 'metrics' and runner.rank == 0:
+        dumped = mmengine.dump(metrics, file_format=suffix[1:])
+        write_bytes(out, dumped.encode() if isinstance(dumped, str) else dumped)
+    if runner.distributed:
+        dist.destroy_process_group()
+    return metrics

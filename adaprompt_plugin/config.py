@@ -1,0 +1,110 @@
+"""Finding a config, and the short forms of the commonest overrides."""
+
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from .errors import UserError, first_line, unknown
+from .files import PathLike
+
+# Top-level keys that mean something even when a config leaves them out.
+OPTIONAL_KEYS = (
+    *('protocol', 'work_dir', 'load_from', 'resume', 'launcher', 'experiment_name', 'env_cfg'),
+    *('custom_hooks', 'custom_imports', 'log_level', 'log_processor', 'randomness', 'visualizer'),
+)
+
+
+def shipped(folder: str = '') -> dict[str, Path]:
+    """The configs that come with the package, by name."""
+    paths = sorted(Path(str(resources.files('adaprompt_plugin.configs')), folder).glob('*.py'))
+    return {path.stem: path for path in paths if path.stem != '__init__'}
+
+
+def read_config(name: PathLike, folder: str = '', kind: str = 'config') -> Config:
+    """A config file, or a shipped one by its name."""
+    path, known = Path(name), shipped(folder)
+    if not path.is_file():
+        if path.stem not in known or path.parent != Path():
+            raise unknown(kind, str(name), known)
+        path = known[path.stem]
+    try:
+        return Config.fromfile(path)
+    except Exception as error:  # A config is a program.
+        raise UserError(
+            f'Cannot read {path}: {type(error).__name__}: {first_line(error.__cause__ or error)}'
+        ) from error
+
+
+def load_config(
+    config: PathLike,
+    dataset: str | None = None,
+    protocol: str | Sequence[str] | None = None,
+    backbone: str | None = None,
+    pretrained: str | None = None,
+    data_root: str | None = None,
+    corruptions: Sequence[str] | None = None,
+    severity: int | None = None,
+    download: bool | None = None,
+    limit: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    amp: bool | None = None,
+    store_features: bool | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Config:
+    """`config` with the flags of `adaprompt test` applied. `overrides` is `--cfg-options`."""
+    cfg = read_config(config)
+    if missing := {'model', 'test_dataloader'} - cfg.keys():
+        raise UserError(f'{config} has no {min(missing)}, so it is not a config to test.')
+    if dataset:
+        piece = read_config(dataset, '_base_/datasets', 'data set')
+        cfg.test_dataloader.dataset = piece.test_dataloader.dataset
+    for name in [protocol] if isinstance(protocol, str) else protocol or []:
+        piece = read_config(name, '_base_/protocols', 'protocol')
+        cfg.merge_from_dict(dict(protocol=piece.protocol))
+    choose_backbone(cfg, backbone, pretrained)
+    if batch_size is not None and cfg.get('protocol', {}).get('batch_size'):
+        cfg.protocol.batch_size = batch_size
+
+    short_forms = {
+        'test_dataloader.dataset.data_root': data_root,
+        'test_dataloader.dataset.corruptions': corruptions,
+        'test_dataloader.dataset.severity': severity,
+        'test_dataloader.dataset.download': download,
+        'test_dataloader.batch_size': batch_size,
+        'protocol.limit': limit,
+        'randomness.seed': seed,
+        'test_cfg.fp16': amp,
+        'default_hooks.adaptation.store_features': store_features,
+    }
+    override(cfg, {key: value for key, value in short_forms.items() if value is not None})
+    override(cfg, overrides or {})
+    return cfg
+
+
+def choose_backbone(cfg: Config, name: str | None, pretrained: str | None) -> None:
+    if name is not None:
+        name = str(name)
+        if 'name' not in cfg.model.backbone:
+            cfg.model.backbone = dict(type='OpenCLIP', pretrained='openai')
+        cfg.model.backbone.name = name
+        if name.startswith(('local-dir:', 'hf-hub:')):
+            cfg.model.backbone.pretrained = None
+    if pretrained is not None:
+        random = str(pretrained).lower() == 'none'
+        cfg.model.backbone.pretrained = None if random else str(pretrained)
+
+
+def override(cfg: Config, options: Mapping[str, Any]) -> None:
+    """`Config.merge_from_dict`, except that a key which nothing would read is refused."""
+    known = {*cfg.keys(), *OPTIONAL_KEYS}
+    for key in options:
+        if (top := key.split('.')[0]) not in known:
+            raise unknown('config key', top, sorted(known))
+    try:
+        cfg.merge_from_dict(dict(options))
+    except (KeyError, TypeError) as error:
+        raise UserError(f'Cannot apply {", ".join(options)}: {first_line(error)}') from error

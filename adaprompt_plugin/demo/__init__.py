@@ -1,0 +1,3 @@
+from .components import DemoCLIP, DemoDigits
+
+__all__ = ['DemoCLIP', 'DemoDigits']

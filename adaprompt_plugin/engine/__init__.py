@@ -1,0 +1,4 @@
+from .hook import AdaptationHook
+from .runner import StreamRunner
+
+__all__ = ['AdaptationHook', 'StreamRunner']

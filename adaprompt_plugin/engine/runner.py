@@ -1,0 +1,107 @@
+"""The runner: launchers that need no GPU, and the user's mistakes before the long work."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from mmengine.device import get_device
+from mmengine.logging import MMLogger
+from mmengine.runner import Runner
+from torch import nn
+
+from ..backbones.weights import Weights
+from ..datasets.base import classes_of
+from ..errors import UserError, require_count
+from ..methods.state import read_state
+from ..prompts import PromptEnsemble
+from ..registry import BUFFERS, HOOKS, MODELS, RUNNERS, arguments, build, find_class
+from ..settings import protocol_of, resolve, resolve_dataset
+from .hook import checkpoint_path
+from .ranks import start_process_group
+
+PREAMBLE = ('\n---', 'Config:', 'Hooks will be executed')
+
+
+def check_config(cfg: Any) -> None:
+    """Refuse what can be refused without fetching or loading data or weights."""
+    model = resolve(MODELS, cfg['model'])
+    if 'name' in model.get('backbone', {}):
+        Weights.find(model['backbone']['name'], model['backbone']['pretrained'])
+    if model.get('buffer'):
+        build(BUFFERS, model['buffer'])
+    if model.get('prompts', {}).get('type') == PromptEnsemble.__name__:
+        build(MODELS, model['prompts'])
+    resolve_dataset(cfg['test_dataloader']['dataset'])
+    protocol_of(cfg)
+    require_count('The batch size', cfg['test_dataloader'].get('batch_size', 1))
+    if (seed := cfg.get('randomness', {}).get('seed')) is not None:
+        require_count('The seed', seed, least=0)
+        if seed >= 2**32:
+            raise UserError(f'The seed must be below {2**32}.')
+    if hook := cfg.get('default_hooks', {}).get('adaptation'):
+        arguments(find_class(HOOKS, hook), {k: v for k, v in hook.items() if k != 'priority'})
+    if checkpoint := checkpoint_path(cfg.get('load_from')):
+        read_state(checkpoint)
+
+
+@RUNNERS.register_module()
+class StreamRunner(Runner):
+    """Gives each rank a whole model of its own: streams share nothing, so there is no DDP."""
+
+    @classmethod
+    def from_cfg(cls, cfg: Any) -> Runner:
+        check_config(cfg)
+        runner = super().from_cfg(cfg)
+        runner._resume |= int(os.environ.get('SLURM_RESTART_COUNT', 0)) > 0
+        return runner
+
+    def setup_env(self, env_cfg: dict[str, Any]) -> None:
+        if self.distributed and not dist.is_initialized():
+            start_process_group(self.launcher)
+        super().setup_env(env_cfg)
+
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        logger = super().build_logger(*args, **kwargs)
+        logger.handlers[0].addFilter(_is_news)
+        return logger
+
+    def build_model(self, model: nn.Module | dict[str, Any]) -> nn.Module:
+        # The data first, so that a fault in it does not wait for the weights.
+        if isinstance(self._test_dataloader, Mapping):
+            self._test_dataloader = self._build_test_dataloader()
+            classes_of(self._test_dataloader.dataset)
+        return build(MODELS, model)
+
+    def _build_test_dataloader(self) -> Any:
+        try:
+            return self.build_dataloader(self._test_dataloader, self.seed)
+        except (
+            FileNotFoundError,
+            AssertionError,
+            RuntimeError,
+        ) as error:  # mmpretrain's data sets.
+            raise UserError(f'Cannot open the data set: {error}. Check --data-root.') from error
+
+    def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
+        return model.to(get_device())
+
+    def test(self) -> dict[str, Any]:
+        try:
+            return super().test()
+        finally:
+            self.visualizer.close()
+            _close_files(self.logger)
+
+
+def _close_files(logger: MMLogger) -> None:
+    """A sweep makes hundreds of runners. A later message opens the file again."""
+    for handler in logger.handlers:
+        if isinstance(handler, logging.FileHandler):
+            handler.close()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """mmengine's pages on the environment, the config and the hooks go to the log file alone."""
+    return record.levelno > logging.INFO or not str(record.msg).startswith(PREAMBLE)

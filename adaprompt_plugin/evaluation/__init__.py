@@ -1,0 +1,1 @@
+"""Metrics, the result record and its table."""

@@ -1,0 +1,46 @@
+"""Scores of predictions, all in percent."""
+
+import math
+
+import numpy as np
+
+BINS = 15
+CURVE_POINTS = 50
+
+
+def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
+    return 100 * float(np.mean(predicted == labels))
+
+
+def mean_class_accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
+    """Over the classes that are present."""
+    counts = np.bincount(labels)
+    hits = np.bincount(labels, weights=predicted == labels)
+    return 100 * float(np.mean(hits[counts > 0] / counts[counts > 0]))
+
+
+def reliability(confidences: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """For each equal bin of confidence: images, their summed confidence, and how many are right."""
+    bins = np.clip(np.ceil(confidences * BINS).astype(int) - 1, 0, BINS - 1)
+    weights = (None, confidences, correct)
+    return np.stack([np.bincount(bins, weight, BINS) for weight in weights], axis=1)
+
+
+def calibration_error(bins: np.ndarray) -> float:
+    """The expected calibration error, from `reliability`."""
+    images, confidence, correct = bins.T
+    return 100 * float(np.abs(confidence - correct).sum() / images.sum())
+
+
+def running_accuracy(correct: np.ndarray) -> list[tuple[int, float]]:
+    """(images so far, accuracy so far) at even steps."""
+    seen = np.unique(np.ceil(np.linspace(0, len(correct), CURVE_POINTS + 1)[1:]).astype(int))
+    so_far = 100 * np.cumsum(correct)[seen - 1] / seen
+    return list(zip(seen.tolist(), so_far.round(3).tolist(), strict=True))
+
+
+def at_chance(percent: float, images: int, classes: int) -> bool:
+    """Whether guessing could score this, on enough images to tell."""
+    chance = 1 / classes
+    margin = 3 * math.sqrt(chance * (1 - chance) / images)
+    return images >= 100 and percent / 100 <= chance + margin

@@ -1,0 +1,79 @@
+"""`results.json`: the scores of a run, and all that is needed to repeat it."""
+
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import UserError
+from ..files import PathLike, check_format
+from ..version import __version__
+from . import metrics
+
+FORMAT = 1
+FILE_NAME = 'results.json'
+METRIC = 'top-1 accuracy of the online predictions, in percent; the mean over domains'
+AVERAGED = ('accuracy', 'accuracy_before', 'mean_class_accuracy', 'calibration_error')
+PACKAGES = ('torch', 'torchvision', 'open_clip_torch', 'timm', 'mmengine', 'mmpretrain', 'pillow')
+
+Record = dict[str, Any]
+Columns = Mapping[str, np.ndarray]  # One value an image, in the order of the stream.
+
+
+def score_domains(columns: Columns, names: Sequence[str]) -> dict[str, Record]:
+    scores = {}
+    for index, name in enumerate(names):
+        own = columns['domain'] == index
+        label, predicted = columns['label'][own], columns['predicted'][own]
+        bins = metrics.reliability(columns['confidence'][own], predicted == label)
+        scores[name] = dict(
+            accuracy=metrics.accuracy(predicted, label),
+            accuracy_before=metrics.accuracy(columns['before'][own], label),
+            mean_class_accuracy=metrics.mean_class_accuracy(predicted, label),
+            calibration_error=metrics.calibration_error(bins),
+            images=len(label),
+            updates=int(columns['updates'][own].sum()),
+            seconds=float(columns['seconds'][own].sum()),
+            reliability=bins.round(4).tolist(),
+            running_accuracy=metrics.running_accuracy(predicted == label),
+        )
+    return scores
+
+
+def summarise(domains: Mapping[str, Record]) -> Record:
+    """Each domain counts the same, whatever its size."""
+    worst = min(domains, key=lambda name: domains[name]['accuracy'])
+    return dict(
+        **{key: float(np.mean([d[key] for d in domains.values()])) for key in AVERAGED},
+        worst_domain=worst,
+        worst_domain_accuracy=domains[worst]['accuracy'],
+        **{key: sum(d[key] for d in domains.values()) for key in ('images', 'updates', 'seconds')},
+    )
+
+
+def make_record(domains: Mapping[str, Record], **context: Any) -> Record:
+    installed = {name: found.version for name in PACKAGES for found in _distributions(name)}
+    versions = dict(adaprompt=__version__, python=platform.python_version(), **installed)
+    summary = summarise(domains)
+    return dict(
+        format=FORMAT, metric=METRIC, **summary, **context, versions=versions, domains=domains
+    )
+
+
+def _distributions(name: str) -> list[metadata.Distribution]:
+    return list(metadata.distributions(name=name))  # Empty where a fork stands in for it.
+
+
+def read_record(path: PathLike) -> Record:
+    try:
+        record = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise UserError(f'{path} is damaged. Remove it, or repeat that run.') from error
+    if not isinstance(record, dict) or 'format' not in record:
+        raise UserError(f'{path} is not a result of ours. Move it out of the folder.')
+    check_format(path, record['format'], FORMAT)
+    return record

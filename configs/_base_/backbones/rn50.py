@@ -1,0 +1,1 @@
+backbone = dict(type='OpenCLIP', name='RN50-quickgelu', pretrained='openai')

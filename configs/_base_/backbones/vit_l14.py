@@ -1,0 +1,1 @@
+backbone = dict(type='OpenCLIP', name='ViT-L-14-quickgelu', pretrained='openai')

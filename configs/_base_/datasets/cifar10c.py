@@ -1,0 +1,3 @@
+_base_ = '../loader.py'
+
+test_dataloader = dict(dataset=dict(type='CIFAR10C', data_root='data', severity=5))

@@ -1,0 +1,3 @@
+_base_ = 'tpt.py'
+
+model = dict(continual=True)

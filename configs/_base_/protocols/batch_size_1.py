@@ -1,0 +1,1 @@
+protocol = dict(batch_size=1)

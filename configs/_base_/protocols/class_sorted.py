@@ -1,0 +1,1 @@
+protocol = dict(order='class_sorted')

@@ -1,0 +1,1 @@
+protocol = dict(order='dirichlet', concentration=0.1)

@@ -1,0 +1,1 @@
+protocol = dict(classes=3)

@@ -1,0 +1,1 @@
+protocol = dict(gradual=True, reset=False)

@@ -1,0 +1,1 @@
+protocol = dict(reset=True)
