@@ -105,3 +105,8 @@ def digest(value: Any) -> str:
 def file_digest(path: PathLike, algorithm: str = 'sha256') -> str:
     with open(path, 'rb') as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def spreadsheet_text(value: str) -> str:
+    """A CSV cell that a spreadsheet will not run as a formula."""
+    return f"'{value}" if value.startswith(('=', '+', '-', '@', '\t', '\r')) else value
