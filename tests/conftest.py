@@ -1,0 +1,83 @@
+"""Real parts, made small: an open_clip model, a benchmark's files, and the command itself."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from small import Outcome, write_cifar_c, write_clip
+
+from adaprompt_cli import main
+
+settings.register_profile('seeded', derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile('seeded')
+
+
+def pytest_configure():
+    # Predictions are identical only at the same thread count, here and in child processes.
+    os.environ['OMP_NUM_THREADS'] = '1'
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope='session', autouse=True)
+def _session_cache():
+    """Keeps fixtures that outlive a test out of the user's own cache."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv('ADAPROMPT_CACHE', folder)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test has an empty cache."""
+    folder = tmp_path_factory.mktemp('cache')
+    monkeypatch.setenv('ADAPROMPT_CACHE', str(folder))
+    return folder
+
+
+@pytest.fixture(scope='session')
+def tiny_clip(tmp_path_factory):
+    """The `local-dir:` name of a two-layer open_clip model."""
+    return write_clip(tmp_path_factory.mktemp('clip'))
+
+
+@pytest.fixture(scope='session')
+def data_root(tmp_path_factory):
+    """Holds CIFAR-10-C with fog, snow and contrast, 40 images a severity."""
+    root = tmp_path_factory.mktemp('data')
+    write_cifar_c(root / 'CIFAR-10-C')
+    return root
+
+
+@pytest.fixture(scope='session')
+def small_run(tiny_clip, data_root):
+    """Flags that make a `*_cifar10c` config quick."""
+    return [
+        *('--backbone', tiny_clip, '--data-root', str(data_root), '--batch-size', '8'),
+        *('--corruptions', 'fog', 'snow', 'contrast'),
+    ]
+
+
+@pytest.fixture
+def adaprompt(capfd, tmp_path, monkeypatch):
+    """Runs the command in this process, from an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Outcome(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope='session')
+def yardstick():
+    """The folder of the reference model, images and traces."""
+    if not (root := os.environ.get('ADAPROMPT_REFERENCE_DATA')):
+        pytest.skip('needs the reference data: set ADAPROMPT_REFERENCE_DATA')
+    if not Path(root, 'model/open_clip_config.json').is_file():
+        pytest.fail(f'ADAPROMPT_REFERENCE_DATA={root} has no model/open_clip_config.json')
+    return Path(root).resolve()
