@@ -1,1 +1,5 @@
 """The plugin, driven from a program."""
+
+from .inferencer import AdaPromptInferencer
+
+__all__ = ['AdaPromptInferencer']

@@ -1,0 +1,21 @@
+"""Turn adapted state into a classifier that plain open_clip can use."""
+
+import argparse
+
+from .options import add_model_options, overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add('config', help='the method or config that was run, such as adaprompt')
+    add('state', help="a run's adapted.pth, or what predict --save-state wrote")
+    add('--out', required=True, metavar='FILE', help='a .safetensors file')
+    add_model_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from adaprompt_plugin.apis.exporting import run_export
+
+    options = {name: getattr(args, name) for name in ('backbone', 'pretrained', 'amp')}
+    run_export(args.config, args.state, args.out, overrides=overrides(args), **options)
+    print(f'Saved {args.out}')

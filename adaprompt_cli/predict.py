@@ -1,0 +1,69 @@
+"""Classify your own images, adapting to them without labels."""
+
+import argparse
+
+from .options import add_model_options, overrides
+
+SOME_UNREADABLE = 3  # The exit status. 1 is a refusal, and 2 is argparse's.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('images', nargs='+', metavar='IMAGES', help='files, folders or .txt lists')
+
+    group = parser.add_argument_group('classes and labels')
+    add = group.add_mutually_exclusive_group().add_argument
+    add('--classes', nargs='+', metavar='NAME', help='such as: cat dog "sea lion"')
+    add('--classes-file', metavar='FILE', help='a .txt with one name a line, or a .csv')
+    add = group.add_mutually_exclusive_group().add_argument
+    add('--class-folders', action='store_true', help="names and labels from the images' folders")
+    add('--labels', metavar='FILE', help='score against a .csv with the columns path and label')
+
+    add = parser.add_argument_group('output').add_argument
+    add('--out', required=True, metavar='FILE', help='the predictions, as .csv or .jsonl')
+    add('--top-k', type=int, default=1, metavar='K', help='write the K likeliest classes')
+    add('--show-dir', metavar='FOLDER', help='draw each image with its prediction')
+    add('--report', metavar='FILE', help="the summary's figures, as JSON")
+    add('--save-state', metavar='FILE', help='what was learnt, to go on from')
+    add('--export', metavar='FILE', help='the adapted classifier, as .safetensors')
+
+    group = parser.add_argument_group('adapting')
+    add = group.add_argument
+    add('--method', default='adaprompt', help='such as adaprompt, zeroshot or tda, or a config')
+    add('--templates', nargs='+', metavar='TEXT', help='such as "a blurry photo of a {}."')
+    add('--load-state', metavar='FILE', help='go on from this, with its classes and backbone')
+    add('--keep-order', action='store_true', help='adapt in the order given, without shuffling')
+    add('--seed', type=int, help='of the shuffled order (default: 0)')
+    add('--batch-size', type=int, help='(default: 64)')
+    add('--device', help='such as cpu or cuda:1 (default: a GPU if there is one)')
+    add = group.add_mutually_exclusive_group().add_argument
+    add('--second-pass', action='store_true', help='predict everything with the final prompts')
+    add('--no-adapt', action='store_true', help='only predict, as with loaded state')
+    add_model_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from adaprompt_plugin.apis.predicting import run_predict
+    from adaprompt_plugin.predict.job import Job
+
+    names = ('backbone', 'pretrained', 'templates', 'batch_size', 'seed', 'amp', 'device')
+    job = Job(
+        images=args.images,
+        out=args.out,
+        method=args.method,
+        classes=args.classes,
+        classes_file=args.classes_file,
+        class_folders=args.class_folders,
+        labels=args.labels,
+        keep_order=args.keep_order,
+        second_pass=args.second_pass,
+        adapt=not args.no_adapt,
+        top_k=args.top_k,
+        show_dir=args.show_dir,
+        report=args.report,
+        load_state=args.load_state,
+        save_state=args.save_state,
+        export=args.export,
+        model_options={name: getattr(args, name) for name in names}
+        | {'overrides': overrides(args)},
+    )
+    return SOME_UNREADABLE if run_predict(job)['unreadable'] else 0

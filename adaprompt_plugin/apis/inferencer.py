@@ -1,0 +1,193 @@
+"""A method behind mmpretrain's inferencer interface."""
+
+import fnmatch
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmpretrain.apis import BaseInferencer
+from mmpretrain.structures import DataSample
+from PIL import Image
+
+from ..datasets.images import Source, as_rgb_source
+from ..datasets.loader import Batch
+from ..errors import UserError, require_choice, require_count
+from ..files import PathLike
+from ..methods import Method
+from ..predict.export import export_classifier
+from ..predict.inputs import Inputs
+from ..predict.passes import load_images
+from ..predict.pictures import Gallery
+from ..predict.recipe import (
+    BATCH_SIZE,
+    DEFAULT_METHOD,
+    class_list,
+    find_device,
+    make_recipe,
+    method_names,
+)
+
+
+class AdaPromptInferencer(BaseInferencer):
+    """Classifies images, and goes on adapting to them from one call to the next.
+
+    Args:
+        model: The name of a method or of a shipped config, a config or its file, or a `Method`.
+        pretrained: The backbone's weights, as a tag or a file. Adapted state goes to `load`.
+        device: By default a GPU if there is one. A built `Method` stays where it is.
+        classes: Their names. A built `Method` that has classes needs none, and keeps its state.
+        backbone: An open_clip model: a name, `hf-hub:REPOSITORY` or `local-dir:FOLDER`.
+        templates: Prompts with `{}` for the class name, in the place of the method's own.
+        amp: Whether to use mixed precision.
+    """
+
+    model: Method
+
+    def __init__(
+        self,
+        model: PathLike | Config | Method = DEFAULT_METHOD,
+        pretrained: str | None = None,
+        device: str | torch.device | None = None,
+        classes: Sequence[str] | None = None,
+        *,
+        backbone: str | None = None,
+        templates: Sequence[str] | None = None,
+        amp: bool | None = None,
+    ) -> None:
+        choices: dict[str, Any] = dict(
+            backbone=backbone, pretrained=pretrained, templates=templates
+        )
+        if isinstance(model, Method):
+            for name in (name for name, value in choices.items() if value is not None):
+                raise UserError(f'This model is built already, so {name} cannot be chosen.')
+            _prepare(model, classes, device, amp)
+            self._batch_size, self._seed = BATCH_SIZE, 0
+            model._config = getattr(model, '_config', Config())
+        else:
+            recipe = make_recipe(model, classes, device=device, amp=amp, **choices)
+            self._batch_size, self._seed = recipe.batch_size, recipe.seed
+            model = recipe.build()
+            model._config = recipe.cfg
+        super().__init__(model, pretrained=False)
+        self._pictures = 0
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.model.classes)
+
+    def __call__(
+        self,
+        inputs: Source | Sequence[Source],
+        return_datasamples: bool = False,
+        batch_size: int | None = None,
+        *,
+        adapt: bool = True,
+        channel_order: str = 'bgr',
+        show_dir: PathLike | None = None,
+    ) -> list[Any]:
+        """One result for each image, in the order given, which is also the order of adapting.
+
+        Args:
+            inputs: A path, a PIL image or an array, a list of them, or a folder.
+            return_datasamples: Return `DataSample`s in the place of dicts.
+            batch_size: By default the config's, or 64. Most methods update once a batch.
+            adapt: False predicts with what has been learnt so far, and changes nothing.
+            channel_order: Of arrays: 'bgr', as OpenCV and mmcv read them, or 'rgb'.
+            show_dir: Draw each image with its prediction into this folder.
+        """
+        batch_size = self._batch_size if batch_size is None else batch_size
+        require_count('batch_size', batch_size)
+        require_choice('channel_order', channel_order, ['bgr', 'rgb'])
+        images = [as_rgb_source(item, channel_order) for item in self._inputs_to_list(inputs)]
+        batches = self.preprocess(images, batch_size)
+        samples = [sample for batch in batches for sample in self.forward(batch, adapt=adapt)]
+        for image, sample in zip(images, samples, strict=True):
+            if isinstance(image, str):
+                sample.set_metainfo(dict(img_path=image))
+        self.visualize(images, samples, show_dir=show_dir)
+        return self.postprocess(samples, None, return_datasamples)
+
+    def reset(self) -> None:
+        """Forget the images so far. After `load`, this returns to the loaded state."""
+        self.model.restart()
+
+    def save(self, path: PathLike) -> None:
+        self.model.save_state(path)
+
+    def load(self, path: PathLike) -> None:
+        """Go on from saved state of the same method, backbone, classes and templates."""
+        self.model.load_state(path)
+
+    def export(self, path: PathLike) -> None:
+        """Write the adapted classifier as a .safetensors file, for plain open_clip."""
+        export_classifier(self.model, path)
+
+    @staticmethod
+    def list_models(pattern: str | None = None) -> list[str]:
+        return fnmatch.filter(method_names(), f'{pattern or ""}*')
+
+    # mmpretrain's stages.
+
+    def _init_pipeline(self, cfg: Config) -> Callable[[Image.Image], Image.Image]:
+        return self.model.backbone.fit
+
+    def _inputs_to_list(self, inputs: Any) -> list[Any]:
+        if isinstance(inputs, str | os.PathLike):
+            return list(Inputs([inputs]).paths) if os.path.isdir(inputs) else [inputs]
+        stacked = isinstance(inputs, np.ndarray) and inputs.ndim == 4
+        return list(inputs) if stacked or isinstance(inputs, list | tuple | Iterator) else [inputs]
+
+    def preprocess(self, inputs: Sequence[Source], batch_size: int = 1) -> Iterator[Batch]:
+        loader = load_images(self.model, inputs, np.arange(len(inputs)), batch_size, self._seed)
+        with closing(loader.__iter__()) as batches:
+            for batch in batches:
+                for message in batch['errors'].values():
+                    raise UserError(message)
+                yield batch
+
+    def forward(self, inputs: Batch, adapt: bool = True) -> list[DataSample]:
+        return self.model.test_step(inputs, adapt)
+
+    def visualize(
+        self, inputs: Sequence[Source], preds: list[DataSample], show_dir: PathLike | None = None
+    ) -> None:
+        if show_dir is None:
+            return
+        gallery = Gallery(show_dir, self.classes)
+        for image, sample in zip(inputs, preds, strict=True):
+            self._pictures += 1  # Counted over all calls, so that none overwrites another's.
+            ranking = [(int(sample.pred_label), float(sample.pred_score.max()))]
+            gallery.draw(self._pictures, image, ranking)
+
+    def postprocess(
+        self, preds: list[DataSample], visualization: None, return_datasamples: bool = False
+    ) -> list[Any]:
+        if return_datasamples:
+            return preds
+        return [
+            dict(
+                pred_label=int(sample.pred_label),
+                pred_score=float(sample.pred_score.max()),
+                pred_class=self.model.classes[int(sample.pred_label)],
+                pred_scores=sample.pred_score.numpy(),
+            )
+            for sample in preds
+        ]
+
+
+def _prepare(
+    model: Method,
+    classes: Sequence[str] | None,
+    device: str | torch.device | None,
+    amp: bool | None,
+) -> None:
+    if device is not None:
+        model.to(find_device(device))
+    if amp is not None:
+        model.backbone.set_amp(amp)
+    if classes is not None or not model.classes:
+        model.set_classes(class_list(classes))

@@ -1,0 +1,97 @@
+"""One run of `adaprompt predict`, from the checks to the closing summary."""
+
+import sys
+
+from ..datasets.base import WHOLE
+from ..datasets.protocol import domain_order
+from ..engine.stopping import Stopped
+from ..errors import UserError, abridge
+from ..files import write_json
+from ..methods import Method
+from ..predict.export import classifier_of, export_classifier
+from ..predict.job import Job, Plan, make_plan
+from ..predict.labels import UNLABELLED
+from ..predict.passes import Passes, load_images
+from ..predict.predictions import Predictions
+from ..predict.report import Report, make_report
+from ..predict.summary import summarise
+from ..predict.writing import write_predictions, write_unfinished
+
+
+def run_predict(job: Job) -> Report:
+    plan = make_plan(job)
+    model = plan.recipe.build()
+    if job.export:
+        classifier_of(model)  # It may depend on the method's options.
+
+    predictions = _predict(job, plan, model)
+    write_predictions(job.out, predictions)
+    if job.save_state:
+        model.save_state(job.save_state)
+    if job.export:
+        export_classifier(model, job.export)
+    report = make_report(predictions, plan.labels, model.updates)
+    if job.report:
+        write_json(job.report, report)
+    if plan.gallery:
+        for row in predictions.rows():
+            plan.gallery.draw(row + 1, predictions.paths[row], predictions.ranking(row))
+
+    saved = filter(None, (job.out, job.report, job.save_state, job.export, job.show_dir))
+    closing = [*_remarks(job, plan, model, report), f'Saved {", ".join(saved)}']
+    _show('\n\n'.join([summarise(report), '\n'.join(closing)]))
+    return report
+
+
+def _predict(job: Job, plan: Plan, model: Method) -> Predictions:
+    paths, recipe = plan.inputs.paths, plan.recipe
+    order = domain_order(WHOLE, len(paths), recipe.seed, shuffle=not job.keep_order)
+    loader = load_images(model, paths, order, recipe.batch_size, recipe.seed)
+    predictions = Predictions(paths, model.classes, job.top_k)
+    passes = Passes(model, loader, predictions, _tell)
+    _show(f'Images: {len(paths):,}. Classes: {abridge(map(repr, model.classes))}.\n')
+    try:
+        if job.second_pass and model.cumulative:
+            passes.twice()
+        else:
+            passes.once(job.adapt)
+    except (Exception, KeyboardInterrupt, Stopped):
+        if done := int(predictions.done.sum()):
+            place = write_unfinished(job.out, predictions)
+            _tell(f'The predictions so far, for {done:,} of {len(paths):,} images, are in {place}.')
+        raise
+    if not predictions.done.any():
+        raise UserError('None of the images could be read, so nothing was written.')
+    return predictions
+
+
+def _remarks(job: Job, plan: Plan, model: Method, report: Report) -> list[str]:
+    remarks = []
+    if model.backbone.weights.random:
+        remarks.append('THESE PREDICTIONS COME FROM RANDOM WEIGHTS. Set --pretrained.')
+    if job.adapt and not model.updates and (advice := model.idle_advice()):
+        remarks.append(f'This run never adapted: {advice}')
+    if job.second_pass and not model.cumulative:
+        remarks.append(
+            f'The second pass was skipped: {type(model).__name__} carries nothing from one image '
+            'to the next.'
+        )
+    if others := plan.inputs.passed_over:
+        remarks.append(f'Passed over as not images: {others.total():,} ({abridge(others)}).')
+    if plan.labels and (unlabelled := int((plan.labels.values == UNLABELLED).sum())):
+        remarks.append(f'Images without a label, left out of the accuracy: {unlabelled:,}.')
+    if plan.labels and (unused := plan.labels.unused):
+        remarks.append(f'Rows of {job.labels} that name none of the images: {abridge(unused, 3)}.')
+    if unreadable := report['unreadable']:
+        remarks.append(f'Unreadable, and missing from {job.out}: {abridge(unreadable, 3)}.')
+    return remarks
+
+
+def _show(text: str) -> None:
+    """The terminal's encoding may lack a letter of a name, or a file's name may not be text."""
+    encoding = sys.stdout.encoding or 'utf-8'
+    print(text.encode(encoding, 'backslashreplace').decode(encoding), flush=True)
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,49 @@
+"""Class names from the command line or a file."""
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import UserError
+from ..files import PathLike
+from ..prompts import check_classes
+from .tables import read_columns
+from .text import fold, read_lines
+
+LISTS, TABLES = ('.txt', '.names', ''), ('.csv', '.tsv')
+CLASS_HEADINGS = (
+    *('class', 'classes', 'classname', 'classnames', 'category', 'categories', 'categoryname'),
+    *('label', 'labels', 'labelname'),
+)
+
+
+def read_classes(path: PathLike) -> list[str]:
+    suffix = Path(path).suffix.lower()
+    if suffix in TABLES:
+        rows = read_columns(path, {'class': (*CLASS_HEADINGS, 'name', 'names')})
+        names = [name for _, (name,) in rows if name]
+    elif suffix in LISTS:
+        names = read_lines(path)
+    else:
+        raise UserError(f'{path} is not a class file. Give a .txt with one name a line, or a .csv.')
+    try:
+        check_names(names, 'Write one name a line')
+    except UserError as error:
+        raise UserError(f'{path}: {error}') from error
+    return names
+
+
+def check_names(names: Sequence[str], how: str = 'Separate the names with spaces') -> None:
+    """Refuse names that cannot be what was meant. `how` says how to write them."""
+    if len(names) == 1:
+        raise UserError(f'{names[0]!r:.80} is one class, and two are needed. {how}.')
+    check_classes(names)
+    seen: dict[str, str] = {}
+    for name in names:
+        if name.endswith((',', ';')) or any(unicodedata.category(c) == 'Cc' for c in name):
+            raise UserError(f'{name!r:.80} holds a separator besides the name. {how}, and no more.')
+        if fold(name) in seen:
+            raise UserError(
+                f'{seen[fold(name)]!r} and {name!r} are the same class. Remove or reword one.'
+            )
+        seen[fold(name)] = name

@@ -1,0 +1,106 @@
+"""From files, folders and lists of paths to the images that they name."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..datasets.images import is_image_name
+from ..errors import UserError, abridge
+from ..files import PathLike
+from .text import read_lines
+
+LISTS = ('.txt', '.lst', '.list')
+
+
+class Inputs:
+    """The images in the order given, each once."""
+
+    def __init__(self, sources: Iterable[PathLike]) -> None:
+        self.paths: list[str] = []
+        self.folders: list[str | None] = []  # For each image, the folder that would be its class.
+        self.subfolders: set[str] = set()  # Of the folders given, with images or without.
+        self.passed_over: Counter[str] = Counter()  # By extension.
+        self._seen: set[str] = set()
+        given = [os.fspath(source) for source in sources]
+        for source in given:
+            if not os.path.lexists(source):
+                raise UserError(f'There is no file or folder {source}. Check the path.')
+            if Path(source).suffix.lower() in LISTS and not os.path.isdir(source):
+                self._add_list(source)
+            else:
+                self._add_named(source)
+        self._seen.clear()
+        if not self.paths:
+            others = f', only other files ({abridge(self.passed_over)})' if self.passed_over else ''
+            raise UserError(f'There are no images in {abridge(given)}{others}.')
+
+    def _add_list(self, source: str) -> None:
+        paths = [_locate(line, source) for line in read_lines(source)]
+        if any(map(os.path.exists, paths)):
+            for path in paths:
+                self._add_named(path)
+        elif missing := next(filter(is_image_name, map(os.path.basename, paths)), None):
+            raise UserError(
+                f'None of the files that {source} lists exists, such as {missing}. '
+                'Write one path a line, from the current folder or from that of the list.'
+            )
+        else:  # Some notes that a wildcard brought along.
+            self._pass_over(source)
+
+    def _add_named(self, path: str) -> None:
+        suffix = Path(path).suffix
+        if os.path.isdir(path):
+            self._add_folder(path)
+        elif not suffix or is_image_name(f'image{suffix}') or not os.path.exists(path):
+            self._add(path, Path(os.path.abspath(path)).parent.name)
+        else:
+            self._pass_over(path)
+
+    def _add_folder(self, root: str) -> None:
+        # By class folder and then by the rest of the path, as mmpretrain's CustomDataset sorts.
+        found = sorted(path.split(os.sep, 1) for path in self._walk(root, '', frozenset()))
+        nested = any(len(parts) > 1 for parts in found)
+        own_name = None if nested else Path(os.path.abspath(root)).name
+        for parts in found:
+            self._add(os.path.join(root, *parts), parts[0] if len(parts) > 1 else own_name)
+
+    def _walk(self, root: str, relative: str, above: frozenset[str]) -> Iterator[str]:
+        folder = os.path.realpath(os.path.join(root, relative))
+        if folder in above:  # A link back up the tree.
+            return
+        try:
+            with os.scandir(folder) as entries:
+                visible = [entry for entry in entries if not entry.name.startswith('.')]
+        except PermissionError:
+            yield relative  # Reading it as an image reports it, and the rest go on.
+            return
+        for entry in visible:
+            path = os.path.join(relative, entry.name)
+            if os.path.isdir(entry):
+                if not relative:
+                    self.subfolders.add(entry.name)
+                yield from self._walk(root, path, above | {folder})
+            elif is_image_name(entry.name) and (entry.is_symlink() or entry.is_file()):
+                yield path
+            else:
+                self._pass_over(path)
+
+    def _add(self, path: str, folder: str | None) -> None:
+        if (place := os.path.abspath(path)) not in self._seen:
+            self._seen.add(place)
+            self.paths.append(path)
+            self.folders.append(folder)
+
+    def _pass_over(self, path: str) -> None:
+        self.passed_over[Path(path).suffix.lower() or 'no extension'] += 1
+
+
+def _locate(line: str, source: str) -> str:
+    """A listed path starts from the current folder or from the list's."""
+    beside = os.path.join(os.path.dirname(source), line)
+    if not os.path.exists(beside):
+        return line
+    if os.path.exists(line) and not os.path.samefile(line, beside):
+        raise UserError(f'In {source}, {line} could also mean {beside}. List absolute paths.')
+    return beside

@@ -1,0 +1,35 @@
+"""What is kept of each image: a few numbers, however many classes there are."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from mmpretrain.structures import DataSample
+
+
+class Predictions:
+    """Row i belongs to `paths[i]`, and means something once `done[i]` is set."""
+
+    def __init__(self, paths: Sequence[str], classes: Sequence[str], top_k: int) -> None:
+        self.paths, self.classes = paths, classes
+        self.top_k = min(top_k, len(classes))
+        self.labels = np.zeros((len(paths), self.top_k), np.int32)
+        self.confidences = np.zeros((len(paths), self.top_k), np.float32)
+        self.zero_shot = np.zeros(len(paths), np.int32)
+        self.done = np.zeros(len(paths), bool)
+
+    def record(self, rows: np.ndarray, samples: Sequence[DataSample]) -> None:
+        scores = torch.stack([sample.pred_score for sample in samples])
+        # Stable, so that a tie goes to the first class, as it does in `pred_label`.
+        confidences, labels = scores.sort(dim=1, descending=True, stable=True)
+        self.labels[rows] = labels[:, : self.top_k].numpy()
+        self.confidences[rows] = confidences[:, : self.top_k].numpy()
+        self.zero_shot[rows] = torch.cat([sample.pred_label_before for sample in samples]).numpy()
+        self.done[rows] = True
+
+    def rows(self) -> list[int]:
+        return np.flatnonzero(self.done).tolist()
+
+    def ranking(self, row: int) -> list[tuple[int, float]]:
+        """Labels and their confidences, the likeliest first."""
+        return list(zip(self.labels[row].tolist(), self.confidences[row].tolist(), strict=True))

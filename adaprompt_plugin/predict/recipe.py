@@ -1,0 +1,170 @@
+"""Which model to build, checked as far as that can be done without its weights."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+
+from ..backbones.lengths import too_long
+from ..backbones.weights import HUB, LOCAL, Weights
+from ..config import choose_backbone, override, read_config, shipped
+from ..engine.runner import check_config
+from ..errors import UserError, first_line, unknown
+from ..files import PathLike
+from ..methods import Method
+from ..methods.state import read_state
+from ..prompts import check_classes
+from ..registry import MODELS, build, find_class
+from ..settings import resolve
+
+METHODS = '_base_/methods'
+DEFAULT_METHOD, DEFAULT_BACKBONE = 'adaprompt', 'vit_b16'
+BATCH_SIZE = 64
+SHORT_NAME_BYTES = 32  # Shorter names are not worth loading a tokenizer for.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    cfg: Config  # Only what predicting reads.
+    classes: Sequence[str]
+    device: torch.device
+    state: PathLike | None
+
+    @property
+    def batch_size(self) -> int:
+        return self.cfg.test_dataloader.batch_size
+
+    @property
+    def seed(self) -> int:
+        return self.cfg.randomness.seed
+
+    @property
+    def method(self) -> type[Method]:
+        return find_class(MODELS, self.cfg.model)
+
+    def build(self) -> Method:
+        model = build(MODELS, self.cfg.model).to(self.device).eval()
+        model.backbone.set_amp(self.cfg.test_cfg.fp16)
+        model.set_classes(self.classes)
+        if self.state:
+            model.load_state(self.state)
+        return model
+
+
+def make_recipe(
+    method: PathLike | Config,
+    classes: Sequence[str] | None,
+    *,
+    backbone: str | None = None,
+    pretrained: str | None = None,
+    templates: Sequence[str] | None = None,
+    state: PathLike | None = None,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    amp: bool | None = None,
+    device: str | torch.device | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """What is None comes from `state` if that names it, and else from the method's config."""
+    cfg = _essentials(method if isinstance(method, Config) else _read_method(method))
+    saved = read_state(state) if state else None
+    if saved:
+        classes = saved['classes'] if classes is None else classes
+        templates = saved['templates'] if templates is None else templates
+        if backbone is None:
+            backbone = saved['backbone']['name']
+            if not backbone.startswith((LOCAL, HUB)):
+                pretrained = pretrained or saved['backbone']['pretrained'] or 'none'
+    choose_backbone(cfg, backbone, pretrained)
+    short_forms = {
+        'model.prompts.templates': templates,
+        'test_dataloader.batch_size': batch_size,
+        'randomness.seed': seed,
+        'test_cfg.fp16': amp,
+    }
+    override(cfg, {key: value for key, value in short_forms.items() if value is not None})
+    for key in overrides or {}:
+        if not key.startswith('model.'):
+            raise UserError(f'Here --cfg-options sets only keys that start with model., not {key}.')
+    override(cfg, overrides or {})
+
+    recipe = Recipe(cfg, class_list(classes), find_device(device), state)
+    _check(recipe, saved)
+    return recipe
+
+
+def method_names() -> list[str]:
+    return [*shipped(METHODS), *shipped()]
+
+
+def class_list(classes: Sequence[str] | None) -> list[str]:
+    names = [] if classes is None or isinstance(classes, str) else list(classes)
+    check_classes(names)
+    return list(map(str, names))  # numpy's strings would make a saved state unreadable.
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or get_device()).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f'Cannot use the device {name!r}: {first_line(error)}') from error
+
+
+def _read_method(name: PathLike) -> Config:
+    name = os.fspath(name)
+    if name in shipped(METHODS):
+        return read_config(shipped(METHODS)[name])
+    if os.path.isfile(name) or name.removesuffix('.py') in shipped():
+        return read_config(name)
+    if name in MODELS.module_dict:
+        return Config(dict(model=dict(type=name)))
+    raise unknown('method or config', name, method_names())
+
+
+def _essentials(cfg: Config) -> Config:
+    """The run of `adaprompt test` that predicting equals."""
+    if not isinstance(cfg.get('model'), Mapping):
+        raise UserError(f'{cfg.filename or "The config"} has no model=dict(type=..., ...).')
+    model = copy.deepcopy(cfg.model)
+    if 'backbone' not in model:
+        model.backbone = read_config(shipped('_base_/backbones')[DEFAULT_BACKBONE]).backbone
+    loader, randomness, loop = (
+        cfg.get(key) or {} for key in ('test_dataloader', 'randomness', 'test_cfg')
+    )
+    batch_size = loader.get('batch_size', BATCH_SIZE)
+    return Config(
+        dict(
+            model=model,
+            test_dataloader=dict(batch_size=batch_size, dataset=dict(type='CustomDataset')),
+            randomness=dict(seed=randomness.get('seed') or 0),
+            test_cfg=dict(fp16=loop.get('fp16', False)),
+        )
+    )
+
+
+def _check(recipe: Recipe, saved: dict[str, Any] | None) -> None:
+    if not issubclass(recipe.method, Method):
+        raise UserError(f'{recipe.method.__name__} is not a Method. Choose one, such as adaprompt.')
+    check_config(recipe.cfg)
+    settings = resolve(MODELS, recipe.cfg.model)
+    templates = settings['prompts']['templates']
+    templates = [templates] if isinstance(templates, str) else templates
+    ours = dict(method=settings['type'], classes=recipe.classes, templates=templates)
+    for key in ours:
+        if saved and saved[key] != ours[key]:
+            raise UserError(
+                f'{recipe.state} was adapted with other {key}: {saved[key]!r:.200}. Use those.'
+            )
+
+    names = [name for name in recipe.classes if len(os.fsencode(name)) > SHORT_NAME_BYTES]
+    if names and 'name' in (backbone := settings['backbone']):
+        texts = [t.replace('{}', name).replace('_', ' ') for name in names for t in templates]
+        cut = too_long(Weights.find(backbone['name'], backbone['pretrained']), texts)
+        if any(cut):
+            name = names[cut.index(True) // len(templates)]
+            raise UserError(f'The class name {name!r} is too long for the text tower. Shorten it.')

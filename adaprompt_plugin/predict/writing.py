@@ -1,0 +1,64 @@
+"""Predictions as CSV or JSON Lines, in the order of the input."""
+
+import codecs
+import csv
+import json
+import os
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from ..files import PathLike, replacing, require_writable, spreadsheet_text
+from .predictions import Predictions
+
+FORMAT = 1
+DIGITS = 6
+
+
+def check_output(path: PathLike) -> None:
+    if Path(path).suffix.lower() not in WRITERS:
+        raise UserError(f'Give --out a file that ends in {" or ".join(WRITERS)}, not {path}.')
+    require_writable(path)
+
+
+def write_predictions(path: PathLike, predictions: Predictions) -> None:
+    with replacing(path) as file:
+        # A file's name need not be valid Unicode.
+        text = codecs.getwriter('utf-8')(file, errors='backslashreplace')
+        WRITERS[Path(path).suffix.lower()](text, predictions)
+
+
+def write_unfinished(path: PathLike, predictions: Predictions) -> Path:
+    """Write to `path` if nothing is there, and else beside it. Returns where."""
+    path = Path(path)
+    beside = (path.with_stem(f'{path.stem}.partial{number}') for number in count(1))
+    free = next(place for place in chain([path], beside) if not os.path.lexists(place))
+    write_predictions(free, predictions)
+    return free
+
+
+def _write_csv(text: codecs.StreamWriter, predictions: Predictions) -> None:
+    writer = csv.writer(text)
+    ranks = ['', *(f'_{rank}' for rank in range(2, predictions.top_k + 1))]
+    writer.writerow(['path', *(name + rank for rank in ranks for name in ('label', 'confidence'))])
+    for row in predictions.rows():
+        cells = [spreadsheet_text(predictions.paths[row])]
+        for label, confidence in predictions.ranking(row):
+            cells += [spreadsheet_text(predictions.classes[label]), f'{confidence:.{DIGITS}f}']
+        writer.writerow(cells)
+
+
+def _write_json_lines(text: codecs.StreamWriter, predictions: Predictions) -> None:
+    for row in predictions.rows():
+        top = [
+            dict(label=predictions.classes[label], confidence=round(confidence, DIGITS))
+            for label, confidence in predictions.ranking(row)
+        ]
+        entry: dict[str, Any] = dict(format=FORMAT, path=predictions.paths[row], **top[0])
+        if len(top) > 1:
+            entry['top'] = top
+        text.write(json.dumps(entry, ensure_ascii=False) + '\n')
+
+
+WRITERS = {'.csv': _write_csv, '.jsonl': _write_json_lines}
