@@ -9,9 +9,12 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from . import test
+from . import export, fetch, predict, report, status, store, sweep, test
 
-COMMANDS = dict(test=test)
+COMMANDS = {
+    command.__name__.rpartition('.')[2]: command
+    for command in (predict, export, test, sweep, status, fetch, report, store)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

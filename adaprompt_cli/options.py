@@ -32,8 +32,14 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add('--yes', action='store_true', default=None, help='download above 5 GB without asking')
 
 
+def add_experiment_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add('experiment', help='an experiment file or a config, or a shipped name such as paper')
+    add('--only', nargs='+', metavar='PART', help='only these parts, such as table4')
+
+
 def run_options(args: argparse.Namespace) -> dict[str, Any]:
-    """What was given of those two groups, as arguments of `load_config`."""
+    """What was given of the model and data groups, as arguments of `load_config`."""
     names = ('backbone', 'pretrained', 'amp', 'data_root', 'corruptions', 'severity', 'limit')
     options = {name: getattr(args, name) for name in (*names, 'batch_size')}
     options |= dict(download=args.yes, overrides=overrides(args))

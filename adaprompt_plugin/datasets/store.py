@@ -6,6 +6,7 @@ appears whole and never changes, so any number of jobs may share the store witho
 
 import hashlib
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Sequence
@@ -23,6 +24,16 @@ FLUSH_IMAGES, FLUSH_SECONDS = 4096, 60
 
 def store_root() -> Path:
     return cache_dir() / 'features'
+
+
+def store_bytes() -> int:
+    return sum(path.stat().st_size for path in store_root().rglob('*.features'))
+
+
+def clear_store() -> None:
+    """Safe while jobs run: they encode what they no longer find."""
+    if store_root().exists():
+        shutil.rmtree(store_root())
 
 
 def image_key(source: str | np.ndarray, upright: bool) -> bytes:

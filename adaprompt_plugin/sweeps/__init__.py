@@ -1,0 +1,1 @@
+"""Many runs from one experiment file, on local workers or a Slurm array."""

@@ -1,0 +1,64 @@
+"""Run an experiment's configs over its seeds, skip what is done, and write the report."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from .options import add_data_options, add_experiment_options, add_model_options, run_options
+
+CLUSTER_FLAGS = ('partition', 'gpus', 'cpus', 'time', 'mem', 'at_once')
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_experiment_options(parser)
+    add = parser.add_argument
+    add('--seeds', nargs='+', type=int, metavar='SEED', help="in the place of the experiment's")
+    add('--work-dir', help='for the runs and the report (default: work_dirs/<experiment name>)')
+    add('--dry-run', action='store_true', help='count the work, and change nothing')
+    add('--workers', type=int, help='processes on this machine (default: one a GPU, or one)')
+    add = parser.add_argument_group('Slurm').add_argument
+    add('--slurm', action='store_true', help='submit the sweep as an array')
+    add('--partition')
+    add('--gpus', type=int, help='for each task; 0 on a cluster without them (default: 1)')
+    add('--cpus', type=int, help='for each task')
+    add('--time', help="for each task, in sbatch's format (default: 4:00:00)")
+    add('--mem', help='for each task, such as 32G')
+    add('--at-once', type=int, help='the most tasks that run at a time (default: 32)')
+    add('--no-wait', action='store_true', help='return once it is submitted')
+    add_model_options(parser)
+    add_data_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from adaprompt_plugin.errors import UserError, require_count
+    from adaprompt_plugin.reports.report import write_report
+    from adaprompt_plugin.sweeps.experiment import Experiment
+    from adaprompt_plugin.sweeps.slurm import Cluster
+    from adaprompt_plugin.sweeps.status import describe_status
+    from adaprompt_plugin.sweeps.sweep import Sweep
+
+    requests = {key: vars(args)[key] for key in CLUSTER_FLAGS if vars(args)[key] is not None}
+    if (requests or args.no_wait) and not args.slurm:
+        raise UserError('The flags for a cluster need --slurm.')
+    if args.workers is not None:
+        require_count('--workers', args.workers)
+    cluster = Cluster(**requests) if args.slurm and not args.dry_run else None
+    experiment = Experiment.read(args.experiment, args.seeds, run_options(args))
+    folder = Path(args.work_dir or f'work_dirs/{experiment.path.stem}')
+    sweep = Sweep(experiment, folder, args.only, fetch=not args.dry_run)
+    print(sweep.describe_work(), flush=True)
+    if args.dry_run:
+        return 0
+
+    if cluster:
+        sweep.submit(cluster, wait=not args.no_wait)
+        if args.no_wait:
+            return 0
+    else:
+        sweep.run(args.workers)
+    print(f'Report: {write_report(folder)}')
+    if sweep.left:
+        print(describe_status(sweep.units), file=sys.stderr)
+        return 1
+    print(describe_status(sweep.units))
+    return 0

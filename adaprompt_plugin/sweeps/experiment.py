@@ -1,0 +1,161 @@
+"""An experiment file: parts, in each of which every method runs under every condition."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from ..config import load_config, read_config, shipped
+from ..datasets.corruptions import CorruptionDataset
+from ..errors import UserError, require_choice, require_count
+from ..registry import DATASETS, MODELS, arguments, find_class, parameters
+from ..reports.labels import condition_label
+from ..reports.views import VIEWS
+
+Options = dict[str, Any]  # Arguments of `load_config`.
+OPTIONS = [name for name in inspect.signature(load_config).parameters if name != 'seed']
+PART_KEYS = ('methods', 'conditions', 'show', 'baseline')
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One method under one condition. `baseline` runs on the same images."""
+
+    method: str
+    condition: str
+    cfg: Config
+    baseline: Config | None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A table or figure, and the runs behind it."""
+
+    methods: Mapping[str, Options]
+    conditions: Sequence[Options] = field(default_factory=lambda: [{}])
+    title: str = ''
+    show: Sequence[str] = ('summary', 'domains')
+    baseline: Options | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.methods, Mapping) or not self.methods:
+            raise UserError("Write methods = {'A name': dict(config=...), ...}.")
+        if not isinstance(self.conditions, list | tuple) or not self.conditions:
+            raise UserError('Write conditions = [dict(severity=3), ...].')
+        for view in self.views:
+            require_choice('view', view, VIEWS)
+        for options in (*self.methods.values(), *self.conditions, self.baseline or {}):
+            if not isinstance(options, Mapping):
+                raise UserError(f'A method or condition is written dict(...), not {options!r}.')
+            for key in options:
+                require_choice('experiment option', key, OPTIONS)
+
+    @property
+    def views(self) -> list[str]:
+        return [self.show] if isinstance(self.show, str) else list(self.show)
+
+
+@dataclass
+class Experiment:
+    """`flags` win over the file, in every run that they can apply to."""
+
+    path: Path
+    parts: dict[str, Part]
+    seeds: list[int]
+    flags: Options
+    _applied: set[str] = field(default_factory=set)
+
+    @classmethod
+    def read(cls, name: str, seeds: Sequence[int] | None, flags: Options) -> 'Experiment':
+        """An experiment, by its file or shipped name. A plain config is one with a single run."""
+        folder = '' if name in shipped() else 'experiments'
+        file = read_config(name, folder, 'experiment')
+        path, values = Path(file.filename).resolve(), file.to_dict()
+        if 'model' in values:
+            seed = values.get('randomness', {}).get('seed') or 0
+            values = dict(methods={path.stem: dict(config=str(path))}, seeds=[seed])
+        if 'methods' not in values and 'parts' not in values:
+            raise UserError(f"{name} names no runs. Write methods = {{'A': dict(config=...)}}.")
+        whole = {key: values[key] for key in (*PART_KEYS, 'title') if key in values}
+        parts = values.get('parts') or dict(results=whole)
+        for part in parts:
+            if not re.fullmatch(r'\w[\w-]*', str(part)):
+                raise UserError(f'The part {part!r} names files: use letters, digits, _ and -.')
+        seeds = values.get('seeds', [0]) if seeds is None else seeds
+        if not isinstance(seeds, list | tuple | range) or not seeds:
+            raise UserError(f'Write seeds as a list such as [0, 1, 2], not {seeds!r}.')
+        for seed in seeds:
+            require_count('A seed', seed, least=0)
+        built = {str(key): Part(**arguments(Part, part)) for key, part in parts.items()}
+        return cls(path, built, list(dict.fromkeys(seeds)), flags)
+
+    def cells(self, only: Sequence[str] | None = None) -> dict[str, list[Cell]]:
+        for name in only or ():
+            require_choice('part', name, self.parts)
+        cells = {name: list(self._cells(self.parts[name])) for name in only or self.parts}
+        for key in self.flags.get('overrides', {}).keys() - self._applied:
+            raise UserError(f'No method here has the setting {key}. Check --cfg-options.')
+        return cells
+
+    def _cells(self, part: Part) -> Iterator[Cell]:
+        seen = set()
+        for condition in part.conditions:
+            label = condition_label(self._as_flagged(condition))
+            if label in seen:  # A flag has replaced what set the two apart.
+                continue
+            seen.add(label)
+            for name, method in part.methods.items():
+                images = {key: method[key] for key in ('limit', 'corruptions') if key in method}
+                baseline = part.baseline and self._load(_merge(part.baseline, images, condition))
+                yield Cell(
+                    str(name), label, self._load(_merge(method, condition)), baseline or None
+                )
+
+    def _as_flagged(self, condition: Options) -> Options:
+        """The condition's own options, with the values that they will really have."""
+        merged = _merge(condition, self.flags)
+        overrides = {key: merged['overrides'][key] for key in condition.get('overrides', {})}
+        return {key: merged[key] for key in condition} | dict(overrides=overrides)
+
+    def _load(self, options: Options) -> Config:
+        if 'config' not in options:
+            raise UserError(f'Every method in {self.path.name} needs config=...')
+        if (beside := self.path.parent / options['config']).is_file():
+            options = dict(options, config=beside)
+        flags = self._flags_for(load_config(**options))
+        self._applied |= flags['overrides'].keys()
+        return load_config(**_merge(options, flags))
+
+    def _flags_for(self, cfg: Config) -> Options:
+        """ImageNet-R has no severity, and zero-shot has no buffer."""
+        flags = dict(self.flags)
+        if not issubclass(find_class(DATASETS, cfg.test_dataloader.dataset), CorruptionDataset):
+            flags = {key: flags[key] for key in flags.keys() - {'corruptions', 'severity'}}
+        known = {'type', *parameters(find_class(MODELS, cfg.model))}
+        flags['overrides'] = {
+            key: value
+            for key, value in flags.get('overrides', {}).items()
+            if not key.startswith('model.') or key.split('.')[1] in known
+        }
+        return flags
+
+
+def _merge(*layers: Options) -> Options:
+    """Later layers win, except that they never widen a limit or a choice of corruptions."""
+    merged: Options = {}
+    for layer in layers:
+        if 'backbone' in layer and str(layer['backbone']).startswith(('local-dir:', 'hf-hub:')):
+            merged.pop('pretrained', None)
+        earlier = merged.get('corruptions') or ()
+        common = [name for name in layer.get('corruptions') or () if name in earlier]
+        merged |= layer | (dict(corruptions=common) if common else {})
+    merged['overrides'] = {k: v for layer in layers for k, v in layer.get('overrides', {}).items()}
+    if limits := [layer['limit'] for layer in layers if layer.get('limit') is not None]:
+        for limit in limits:
+            require_count('limit', limit)
+        merged['limit'] = min(limits)
+    return merged

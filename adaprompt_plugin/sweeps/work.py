@@ -1,0 +1,99 @@
+"""Running one unit. This is what a local worker or an array task does, again and again."""
+
+import logging
+import os
+import shutil
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from mmengine.config import Config
+from mmengine.logging import MMLogger
+from mmengine.utils import import_modules_from_strings
+from torch import nn
+
+from ..engine.runner import StreamRunner
+from ..engine.stopping import Stopped
+from ..errors import UserError, first_line
+from ..files import digest, write_bytes
+from ..settings import plain
+from .units import PlannedUnit
+
+SILENT_END = 'Its process ended without a word: killed, perhaps for lack of memory.'
+LOCK_SECONDS = 2  # Longer than a look at its state holds a unit's lock.
+
+
+class UnitRunner(StreamRunner):
+    """Keeps the backbone for the next unit, since loading it can take longer than a stream."""
+
+    kept: dict[str, nn.Module] = {}
+    warnings = BufferingHandler(capacity=1000)
+    warnings.setLevel(logging.WARNING)
+
+    def build_model(self, model: Any) -> nn.Module:
+        key = digest(plain(model['backbone']))
+        backbone = self.kept.pop(key, model['backbone'])
+        self.kept.clear()
+        built = super().build_model({**model, 'backbone': backbone})
+        if not built.tunes_image_tower:
+            self.kept[key] = built.backbone
+        return built
+
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        logger = super().build_logger(*args, **kwargs)
+        logger.addHandler(self.warnings)
+        return logger
+
+
+def run_unit(unit: PlannedUnit) -> list[str]:
+    """Returns its warnings. A failure is left in its folder; only a stop is raised."""
+    unit.folder.mkdir(parents=True, exist_ok=True)
+    UnitRunner.warnings.flush()
+    try:
+        lock = FileLock(unit.lock_file).acquire(timeout=LOCK_SECONDS)
+    except Timeout:  # Another job has it.
+        return []
+    with lock, _output_to(unit.log):
+        if not unit.results.exists():
+            _attempt(unit)
+    return [record.getMessage() for record in UnitRunner.warnings.buffer]
+
+
+def _attempt(unit: PlannedUnit) -> None:
+    write_bytes(unit.error_file, SILENT_END.encode())  # A killed process cannot write it later.
+    try:
+        import_modules_from_strings(**unit.cfg.get('custom_imports') or dict(imports=[]))
+        place = dict(work_dir=str(unit.folder), experiment_name=unit.folder.name)
+        UnitRunner.from_cfg(Config({**unit.cfg, **place, 'resume': True})).test()
+    except (Stopped, KeyboardInterrupt):
+        unit.error_file.unlink()
+        raise
+    except (UserError, OSError) as error:
+        unit.fail(str(error))
+    except Exception as error:
+        traceback.print_exc()
+        unit.fail(f'{type(error).__name__}: {first_line(error)}')
+    else:
+        unit.error_file.unlink()
+        shutil.rmtree(unit.folder / 'snapshots', ignore_errors=True)
+
+
+@contextmanager
+def _output_to(path: Path) -> Iterator[None]:
+    saved = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
+    with path.open('ab') as log:
+        for stream in saved:
+            stream.flush()
+            os.dup2(log.fileno(), stream.fileno())
+    try:
+        yield
+    finally:
+        for stream, descriptor in saved.items():
+            stream.flush()
+            os.dup2(descriptor, stream.fileno())
+            os.close(descriptor)

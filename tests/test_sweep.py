@@ -1,0 +1,226 @@
+"""Sweeps: what is run, what is skipped, and what happens when a run fails."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from small import write_cifar_c, write_clip
+
+EXPERIMENT = """
+seeds = [0, 1]
+eager = {'model.buffer.capacity': 8, 'model.buffer.threshold': 0.2}
+methods = {
+    'Source': dict(config='zeroshot_cifar10c'),
+    'Ours': dict(config='adaprompt_cifar10c', overrides=eager),
+}
+show = 'summary'
+"""
+FAULTY_METHOD = """
+import os
+from adaprompt_plugin import Method
+from mmpretrain.registry import MODELS
+
+@MODELS.register_module(force=True)
+class Faulty(Method):
+    def __init__(self, backbone, fault, **kwargs):
+        super().__init__(backbone, **kwargs)
+        self.fault = fault
+
+    def adapt(self, features):
+        if self.fault == 'dies':
+            os._exit(9)
+        raise ZeroDivisionError('a slip of mine')
+"""
+
+
+@pytest.fixture
+def sweep(adaprompt, tiny_clip, data_root):
+    def run(text=EXPERIMENT, *flags, name='mine.py', backbone=tiny_clip, data=data_root):
+        Path(name).write_text(text)
+        small = ['--backbone', backbone, '--data-root', data, '--batch-size', 8]
+        return adaprompt(
+            'sweep', name, '--work-dir', 'out', *small, '--corruptions', 'fog', 'snow', *flags
+        )
+
+    return run
+
+
+def finished():
+    """When each stream's result was written."""
+    return {path: path.stat().st_mtime_ns for path in Path('out/units').glob('*/results.json')}
+
+
+def records():
+    return {path.parent: json.loads(path.read_text()) for path in finished()}
+
+
+def to_do(outcome):
+    assert outcome.status == 0, outcome.err
+    (line,) = [line for line in outcome.out.splitlines() if line.startswith('in all')]
+    return int(line.split()[-2])
+
+
+def test_only_what_a_change_touches_is_run_again(sweep, tiny_clip, data_root, tmp_path):
+    assert to_do(sweep()) == 8
+    first = finished()
+    assert len(first) == 8
+    # Each image was encoded once, whichever method and seed came first.
+    assert sum(record['stored_images'] for record in records().values()) == 6 * 40
+
+    assert to_do(sweep()) == 0
+    renamed = EXPERIMENT.replace('Ours', 'Another name')
+    spelt_out = renamed.replace("capacity': 8", "capacity': 8, 'model.loss': 'nll'")
+    assert to_do(sweep(spelt_out, name='other.py')) == 0
+    moved_data = shutil.copytree(data_root, tmp_path / 'moved')
+    moved_model = shutil.copytree(tiny_clip.removeprefix('local-dir:'), tmp_path / 'model')
+    elsewhere = dict(data=moved_data, backbone=f'local-dir:{moved_model}')
+    assert to_do(sweep(EXPERIMENT, '--dry-run', **elsewhere)) == 0
+    assert finished() == first
+
+    fog = moved_data / 'CIFAR-10-C/fog.npy'
+    np.save(fog, 255 - np.load(fog))
+    assert to_do(sweep(EXPERIMENT, '--dry-run', **elsewhere)) == 4
+    write_clip(moved_model, seed=1)
+    assert to_do(sweep(EXPERIMENT, '--dry-run', **elsewhere)) == 8
+
+    assert to_do(sweep(EXPERIMENT, '--cfg-options', 'model.buffer.threshold=0.3')) == 4
+    redone = [
+        r['settings']['method'] for at, r in records().items() if at / 'results.json' not in first
+    ]
+    assert [method['buffer']['threshold'] for method in redone] == [0.3] * 4
+    assert first.items() <= finished().items()
+
+
+def test_workers_give_the_predictions_of_the_test_command(sweep, adaprompt, small_run):
+    assert sweep(EXPERIMENT, '--seeds', 1, '--workers', 2).status == 0
+    eager = ['--cfg-options', 'model.buffer.capacity=8', 'model.buffer.threshold=0.2']
+    flags = [*small_run, '--seed', 1, '--no-store', '--work-dir', 'single', *eager]
+    assert adaprompt('test', 'adaprompt_cifar10c', *flags).status == 0
+    single = np.load('single/predictions.npz')
+
+    tuned = {at: record for at, record in records().items() if record['updates']}
+    assert len(tuned) == 2
+    for folder, record in tuned.items():
+        own = single['domain'] == list(single['domains']).index(*record['domains'])
+        unit = np.load(folder / 'predictions.npz')
+        for column in ('row', 'predicted', 'confidence'):
+            np.testing.assert_array_equal(unit[column], single[column][own])
+
+
+def test_a_stream_runs_from_one_fresh_start_to_the_next(sweep):
+    def streams(options):
+        return to_do(sweep(f'methods = dict(a=dict({options}))', '--dry-run'))
+
+    assert streams("config='adaprompt_cifar10c'") == 2
+    assert streams("config='adaprompt_cifar10c', protocol='class_sorted'") == 2
+    assert streams("config='adaprompt_cifar10c', protocol='continual'") == 1
+    assert streams("config='adaprompt_cifar10c', protocol='mixed'") == 1
+    assert streams("config='adaprompt_released_cifar10c'") == 1
+
+
+def test_a_dry_run_counts_and_changes_nothing(sweep):
+    outcome = sweep(EXPERIMENT, '--dry-run', '--limit', 10)
+    assert outcome.out.splitlines()[-1].split()[-3:] == ['8', '8', '80']
+    assert not Path('out').exists()
+
+
+def test_the_paper_has_900_streams_in_its_main_table_besides_the_released_form(adaprompt):
+    outcome = adaprompt('sweep', 'paper', '--only', 'table1', '--dry-run')
+    assert outcome.out.splitlines()[2].split()[:2] == ['table1', str(900 + 4 * 5)]
+    assert not Path('data').exists()
+
+
+def test_a_plain_config_can_be_swept_over_seeds(adaprompt, small_run):
+    assert to_do(adaprompt('sweep', 'tda_cifar10c', *small_run, '--seeds', 3, 4, '--dry-run')) == 6
+
+
+def test_it_goes_on_past_failures_and_lists_them(sweep, adaprompt, tmp_path, monkeypatch):
+    Path('faulty.py').write_text(FAULTY_METHOD)
+    monkeypatch.syspath_prepend(tmp_path)
+    text = """
+def faulty(fault):
+    model = {'model.type': 'Faulty', 'model.fault': fault, 'custom_imports.imports': ['faulty']}
+    return dict(config='zeroshot_cifar10c', overrides=model)
+methods = dict(
+    Dies=faulty('dies'),
+    Raises=faulty('raises'),
+    Unfed=dict(config='zeroshot_cifar100c', download=False),
+    Sound=dict(config='zeroshot_cifar10c'),
+)
+custom_imports = dict(imports=['faulty'])
+show = 'summary'
+"""
+    outcome = sweep(text)
+
+    assert outcome.status == 1
+    status = adaprompt('status', 'out').out
+    assert status.strip() in outcome.err
+    assert '2 done, 0 running, 6 failed, 0 waiting' in status
+    for reason in ('ended without a word', 'ZeroDivisionError: a slip of mine', 'CIFAR-100-C'):
+        assert reason in status
+    logs = [Path(line.strip()) for line in status.splitlines() if line.endswith('output.log')]
+    assert len(logs) == 6
+    assert sum('Traceback' in log.read_text() for log in logs) == 2
+    table = Path('out/report/results.md').read_text()
+    assert table.count(' missing |') == 3
+
+
+def test_flags_reach_only_the_runs_that_have_them(sweep, tmp_path):
+    write_cifar_c(tmp_path / 'both/CIFAR-10-C')
+    write_cifar_c(tmp_path / 'both/CIFAR-100-C', classes=100)
+    text = """
+methods = dict(a=dict(config='zeroshot_cifar10c'), b=dict(config='tpt_cifar10c', limit=2))
+conditions = [dict(severity=3), dict(severity=5), dict(dataset='cifar100c', corruptions=['fog'])]
+"""
+    flags = ['--dry-run', '--severity', 1, '--limit', 10, '--cfg-options', 'model.views=4']
+    outcome = sweep(text, *flags, data=tmp_path / 'both')
+    assert outcome.out.splitlines()[-1].split()[-3:] == ['6', '6', str(3 * 10 + 3 * 2)]
+
+
+@pytest.mark.parametrize(
+    ('text', 'flags', 'expected'),
+    [
+        ('seeds = [0]', [], 'names no runs'),
+        (EXPERIMENT + 'seeds = 5', [], 'seeds as a list'),
+        (EXPERIMENT + "show = 'sumary'", [], "Did you mean 'summary'?"),
+        (EXPERIMENT + 'conditions = [dict(severty=3)]', [], "Did you mean 'severity'?"),
+        (EXPERIMENT + 'conditions = [dict(severity=6)]', [], 'from 1 to 5'),
+        (EXPERIMENT + 'conditions = dict(severity=3)', [], 'Write conditions = ['),
+        (EXPERIMENT.replace('zeroshot_', 'zeroshoot_'), [], "Did you mean 'zeroshot_cifar10c'?"),
+        (EXPERIMENT.replace('capacity', 'capacty'), [], "Did you mean 'capacity'?"),
+        ("methods = ['zeroshot_cifar10c']", [], 'Write methods = {'),
+        ('methods = dict(a=dict(limit=3))', [], 'needs config='),
+        ("parts = {'../up': dict(methods={})}", [], 'names files'),
+        (EXPERIMENT, ['--only', 'result'], "Did you mean 'results'?"),
+        (EXPERIMENT, ['--cfg-options', 'model.views=4'], 'No method here has'),
+        (EXPERIMENT, ['--partition', 'gpu'], 'need --slurm'),
+        (EXPERIMENT, ['--workers', 0], '--workers must be'),
+    ],
+)
+def test_a_mistake_gets_one_line_before_any_work(sweep, text, flags, expected):
+    assert expected in sweep(text, *flags).refusal
+    assert not Path('out').exists()
+
+
+def test_fetch_says_whether_everything_is_there(adaprompt, small_run):
+    assert 'are here' in adaprompt('fetch', 'adaprompt_cifar10c', *small_run).out
+    off = ['--cfg-options', 'test_dataloader.dataset.download=False']
+    assert 'CIFAR-100-C.tar' in adaprompt('fetch', 'adaprompt_cifar100c', *small_run, *off).refusal
+
+
+def test_status_needs_a_sweep(adaprompt):
+    assert "a sweep's work directory" in adaprompt('status', '.').refusal
+
+
+def test_the_store_tells_its_size_and_can_be_cleared(adaprompt, small_run, cache):
+    assert adaprompt('test', 'zeroshot_cifar10c', *small_run).status == 0
+    files = list(cache.rglob('*.features'))
+    size = sum(path.stat().st_size for path in files)
+    assert f'{size / 1e6:.2f} MB' in adaprompt('store').out
+    assert size > 0 and all(path.exists() for path in files)
+
+    adaprompt('store', '--clear')
+    assert not list(cache.rglob('*.features'))
+    assert '0.00 MB' in adaprompt('store').out
