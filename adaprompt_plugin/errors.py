@@ -1,6 +1,7 @@
 """Mistakes that the user can mend, told in one line."""
 
 import difflib
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -34,6 +35,19 @@ def first_line(error: BaseException) -> str:
 def require_count(name: str, value: object, least: int = 1) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise UserError(f'{name} must be a whole number of at least {least}, not {value!r}.')
+
+
+def require_number(name: str, value: object, least: float = 0, most: float = math.inf) -> None:
+    if not isinstance(value, int | float) or not least <= value <= most or math.isinf(value):
+        bounds = f'of at least {least}' if math.isinf(most) else f'from {least} to {most}'
+        raise UserError(f'{name} must be a number {bounds}, not {value!r}.')
+
+
+def require_flags(**flags: object) -> None:
+    """On the command line 'no' and 'off' stay strings, which would count as true."""
+    for name, value in flags.items():
+        if value not in (True, False):
+            raise UserError(f'{name} must be True or False, not {value!r}.')
 
 
 def require_choice(name: str, value: object, choices: Iterable[str]) -> None:

@@ -1,13 +1,15 @@
 """Real parts, made small: an open_clip model, a benchmark's files, and the command itself."""
 
+import itertools
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants as hub
 from hypothesis import settings
-from small import Outcome, write_cifar_c, write_clip
+from small import Outcome, read_results, write_cifar_c, write_clip, write_fitted_clip
 
 from adaprompt_cli import main
 
@@ -44,6 +46,12 @@ def tiny_clip(tmp_path_factory):
 
 
 @pytest.fixture(scope='session')
+def fitted_clip(tmp_path_factory):
+    """One of the same size that gets most of `data_root` right, so that its labels vary."""
+    return write_fitted_clip(tmp_path_factory.mktemp('fitted'))
+
+
+@pytest.fixture(scope='session')
 def data_root(tmp_path_factory):
     """Holds CIFAR-10-C with fog, snow and contrast, 40 images a severity."""
     root = tmp_path_factory.mktemp('data')
@@ -71,6 +79,32 @@ def adaprompt(capfd, tmp_path, monkeypatch):
         return Outcome(status, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture
+def run(adaprompt, fitted_clip, data_root):
+    """A run on fog that must succeed. It returns the results, with what was printed as 'out'."""
+    numbers = itertools.count()
+
+    def run(config, *flags):
+        work_dir = f'run{next(numbers)}'
+        defaults = ['--backbone', fitted_clip, '--data-root', data_root, '--batch-size', 8]
+        if str(config).endswith('cifar10c') and '--dataset' not in flags:
+            defaults += ['--corruptions', 'fog']
+        outcome = adaprompt('test', config, *defaults, '--work-dir', work_dir, *flags)
+        assert outcome.status == 0, outcome.err
+        return dict(read_results(work_dir), out=outcome.out, work_dir=Path(work_dir))
+
+    return run
+
+
+@pytest.fixture
+def offline_hub(tmp_path, monkeypatch):
+    """Hugging Face's client sends nothing, and has nothing cached."""
+    monkeypatch.setenv('HF_HUB_OFFLINE', '1')
+    monkeypatch.setattr(hub, 'HF_HUB_OFFLINE', True)
+    monkeypatch.setattr(hub, 'HF_HUB_CACHE', str(tmp_path / 'hub'))
+    return tmp_path / 'hub'
 
 
 @pytest.fixture(scope='session')

@@ -7,7 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import open_clip
 import torch
-from safetensors.torch import save_file
+import torch.nn.functional as F
+from PIL import Image
+from mmpretrain.datasets.categories import CIFAR10_CATEGORIES
+from safetensors.torch import load_file, save_file
+
+from adaprompt_plugin.config import read_config, shipped
+from adaprompt_plugin.registry import MODELS
 
 REPOSITORY = Path(__file__).parents[1]
 DIM = 32
@@ -43,6 +49,30 @@ def write_clip(folder, seed=0, **model_cfg):
     return name
 
 
+def write_fitted_clip(folder):
+    """As `write_clip`, with both projections fitted to tell CIFAR-10's classes in `pictures`."""
+    name = write_clip(folder)
+    clip, _, preprocess = open_clip.create_model_and_transforms(name)
+    labels = np.arange(200) % 10
+    images = torch.stack([preprocess(Image.fromarray(p)) for p in pictures(labels, seed=99)])
+    starts = ['a photo of a', 'an image of a', 'a colorful image of a', 'a noisy picture of a']
+    texts = [f'{start} {word}.' for start in starts for word in CIFAR10_CATEGORIES]
+    clip.visual.proj.data, clip.text_projection.data = torch.eye(DIM), torch.eye(DIM)
+
+    def ridge(x, penalty):
+        targets = F.one_hot(torch.arange(len(x)) % 10, DIM).float()
+        return torch.linalg.solve(x.T @ x + penalty * torch.eye(DIM), x.T @ targets)
+
+    weights = load_file(folder / 'open_clip_model.safetensors')
+    with torch.no_grad():
+        weights['visual.proj'] = ridge(clip.encode_image(images), 100).contiguous()
+        weights['text_projection'] = ridge(
+            clip.encode_text(open_clip.tokenize(texts)), 1
+        ).contiguous()
+    save_file(weights, folder / 'open_clip_model.safetensors')
+    return name
+
+
 def pictures(labels, seed=0):
     """A colour for each class, under noise."""
     colours = np.random.default_rng(0).integers(0, 256, (1000, 1, 1, 3))[labels]
@@ -57,3 +87,25 @@ def write_cifar_c(folder, corruptions=('fog', 'snow', 'contrast'), rows=40, clas
     for seed, name in enumerate(corruptions):
         np.save(folder / f'{name}.npy', pictures(labels, seed))
     return folder
+
+
+def build_method(config, backbone, classes=None, **options):
+    """The model of a shipped method config. Options are dotted keys, as in `--cfg-options`."""
+    cfg = read_config(config, '_base_/methods')
+    cfg.merge_from_dict({f'model.{key}': value for key, value in options.items()})
+    if isinstance(backbone, str):
+        backbone = dict(type='OpenCLIP', name=backbone)
+    model = MODELS.build(dict(cfg.model, backbone=backbone))
+    if classes is not None:
+        model.set_classes(classes)
+    return model
+
+
+def shipped_methods():
+    return sorted(shipped('_base_/methods'))
+
+
+def read_results(work_dir):
+    """`results.json`, with the columns of `predictions.npz` under 'predictions'."""
+    record = json.loads(Path(work_dir, 'results.json').read_text())
+    return dict(record, predictions=dict(np.load(Path(work_dir, 'predictions.npz'))))

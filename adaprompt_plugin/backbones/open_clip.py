@@ -16,7 +16,7 @@ from ..files import digest
 from ..log import warn
 from ..registry import MODELS
 from .text import TextTower
-from .weights import Weights
+from .weights import HUB, Weights
 
 CPU_CHUNK_PIXELS = 8 * 224 * 224  # More than this falls out of the cache and runs slower.
 
@@ -45,6 +45,9 @@ class OpenCLIP(nn.Module):
         self.clip.requires_grad_(False).eval()
         self.text = TextTower(self.clip, tokenizer)
         self.identity = self._identify()
+        full_name = self.weights.name  # Read now, since a folder's config may change later.
+        on_hub = full_name.startswith(HUB)
+        self._architecture = full_name if on_hub else open_clip.get_model_config(full_name)
         if self.weights.random:
             warn(f'{name} HAS RANDOM WEIGHTS: its predictions mean nothing. Set --pretrained.')
 
@@ -116,7 +119,7 @@ class OpenCLIP(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """Float32 features (..., dim) of `pixels` (..., 3, height, width)."""
         images = pixels.flatten(0, -4)
-        chunk = self.chunk_size or len(images)
+        chunk = self.chunk_size or max(1, len(images))
         if self.chunk_size is None and self.device.type == 'cpu':
             chunk = max(1, CPU_CHUNK_PIXELS // images.shape[-2:].numel())
         # Gradients in float16 would need loss scaling.
@@ -133,12 +136,10 @@ class OpenCLIP(nn.Module):
 
     def feature_key(self) -> str:
         """A name for everything but the image that its features depend on."""
-        name = self.weights.name
-        architecture = name if name.startswith('hf-hub:') else open_clip.get_model_config(name)
         libraries = [open_clip.__version__, Image.__version__]
         numerics = [self.precision, self.device.type]
-        weights = self.identity['sha256']
-        return digest([weights, architecture, self.preprocess_cfg, numerics, libraries])
+        weights = [self.identity['sha256'], self.identity['activation']]
+        return digest([weights, self._architecture, self.preprocess_cfg, numerics, libraries])
 
     def norm_parameters(self) -> list[nn.Parameter]:
         """The scale and shift of every normalisation layer in the image tower."""

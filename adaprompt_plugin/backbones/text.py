@@ -73,15 +73,16 @@ class TextTower:
 
     def locate(self, words: str) -> tuple[slice, Tensor]:
         """Where `words` stand in a text that starts with them, and their token embeddings."""
-        one, other, ending_one, ending_other = self.tokenize(['x', 'y', f'{words} x', f'{words} y'])
-        first = int((one != other).nonzero()[0])
-        differences = (ending_one != ending_other).nonzero()
+        # Each text against itself with a word more. Two different words would not do, since
+        # SentencePiece may begin both with the same bare space.
+        empty, one_word, alone, followed = self.tokenize(['', 'x', words, f'{words} x'])
+        differences = (alone != followed).nonzero()
         if not len(differences):
             raise UserError(f'The template starting {words[:40]!r} is too long. Shorten it.')
-        span = slice(first, int(differences[0]))
+        span = slice(int((empty != one_word).nonzero()[0]), int(differences[0]))
         if self.embedding is None:
             return slice(0, 0), torch.empty(0, 0)
-        return span, self.embedding(ending_one[span].to(self.clip.logit_scale.device)).detach()
+        return span, self.embedding(alone[span].to(self.clip.logit_scale.device)).detach()
 
     def encoder(self, tokens: Tensor, slots: Tensor, max_tokens: int) -> Encoder:
         """A function from a context to the features of `tokens` (texts, length).

@@ -46,12 +46,14 @@ class Weights:
             raise unknown('backbone', name, open_clip.list_models())
         if pretrained is None:
             return cls(name, None)
-        if tag := open_clip.get_pretrained_cfg(name, pretrained):
+        plain = name.removesuffix(QUICK_GELU)
+        look_up = open_clip.get_pretrained_cfg
+        if tag := look_up(name, pretrained) or look_up(plain, pretrained):
             # open_clip only warns when the activation is not the one that the weights learnt with.
-            twin = name.removesuffix(QUICK_GELU) + (QUICK_GELU if tag.get('quick_gelu') else '')
-            return cls(twin if open_clip.get_pretrained_cfg(twin, pretrained) else name, pretrained)
+            twin = plain + (QUICK_GELU if tag.get('quick_gelu') else '')
+            return cls(twin if look_up(twin, pretrained) else name, pretrained)
         if not Path(pretrained).expanduser().is_file():
-            tags = ', '.join(open_clip.list_pretrained_tags_by_model(name)) or 'it has none'
+            tags = ', '.join(open_clip.list_pretrained_tags_by_model(plain)) or 'it has none'
             raise UserError(
                 f'pretrained={pretrained!r} is neither a file nor a tag of {name} ({tags}). '
                 'Give one with --pretrained.'
