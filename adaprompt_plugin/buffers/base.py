@@ -57,5 +57,5 @@ class Buffer:
         return dict(samples=samples, random=self.random.getstate())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.samples = [Sample(*sample) for sample in state['samples']]
+        self.samples = [Sample(*sample) for sample in state['samples'][-self.capacity :]]
         self.random.setstate(state['random'])

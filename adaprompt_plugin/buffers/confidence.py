@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..errors import UserError
+from ..errors import UserError, require_flags
 from ..registry import BUFFERS
 from .base import Buffer, Sample
 
@@ -24,6 +24,7 @@ class ConfidenceBuffer(Buffer):
         super().__init__(capacity, seed)
         if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
             raise UserError(f'threshold must be at least 0 and below 1, not {threshold!r}.')
+        require_flags(replace_ties=replace_ties)
         self.threshold = threshold
         self.replace_ties = replace_ties
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..buffers import Buffer
-from ..errors import require_choice
+from ..errors import require_choice, require_flags
 from ..registry import BUFFERS, MODELS, build
 from .base import Cfg, Classifier, Method
 from .functional import log_mean_softmax
@@ -45,6 +45,7 @@ class AdaPrompt(Method):
         require_choice('ensemble', ensemble, ['probabilities', 'logits'])
         require_choice('labels_from', labels_from, ['tuned', 'reset'])
         require_choice('loss', loss, ['nll', 'double_softmax'])
+        require_flags(tune=tune, reset_keeps_prompts=reset_keeps_prompts)
         super().__init__(backbone, {'templates': TEMPLATES, **prompts}, **kwargs)
         self.buffer: Buffer = build(BUFFERS, buffer)
         self.optimizer_cfg = optimizer

@@ -11,11 +11,12 @@ from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
 from ..backbones import OpenCLIP
-from ..errors import UserError, memory_bounded_by
+from ..errors import UserError, first_line, memory_bounded_by, require_number
 from ..files import PathLike
 from ..prompts import PromptEnsemble
 from ..registry import MODELS, OPTIMIZERS, build
 from . import state as states
+from .functional import require_finite
 
 Cfg = dict[str, Any]
 
@@ -50,6 +51,7 @@ class Method(BaseModel):
     #: If set, `reset` leaves the tuned parameters as they are.
     reset_keeps_parameters = False
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         backbone: Cfg | OpenCLIP,
@@ -124,7 +126,11 @@ class Method(BaseModel):
         return {name: self.get_parameter(name) for name in self._untouched}
 
     def build_optimizer(self, cfg: Cfg) -> torch.optim.Optimizer:
-        return build(OPTIMIZERS, cfg, params=list(self.tuned_parameters().values()))
+        require_number('optimizer.lr', cfg.get('lr', 0))
+        try:
+            return build(OPTIMIZERS, cfg, params=list(self.tuned_parameters().values()))
+        except (TypeError, ValueError) as error:
+            raise UserError(f'Cannot make the optimizer: {first_line(error)}') from error
 
     def descend(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> None:
         """Take one step down `loss`, unless its gradient is not finite."""
@@ -155,7 +161,7 @@ class Method(BaseModel):
         """Choose the class names, and start afresh."""
         with self._explain_memory():
             self.prompts.set_classes(classes)
-            self.classes = tuple(classes)
+            self.classes = tuple(map(str, classes))  # NumPy's strings could not be saved.
             self._checkpoint = None
             self.restart()
 
@@ -196,7 +202,12 @@ class Method(BaseModel):
         """Go on from a saved state. Resets return to it."""
         self._require_classes()
         self._checkpoint = states.read_state_for(path, self)
-        self.restart()
+        try:
+            self.restart()
+        except (KeyError, RuntimeError) as error:  # Such as the moments of another optimizer.
+            self._checkpoint = None
+            self.restart()
+            raise UserError(f'{path} was adapted with other options. Use the same ones.') from error
 
     def get_state(self) -> dict[str, Any]:
         self._require_classes()
@@ -279,8 +290,8 @@ class Method(BaseModel):
     def _checked(self, inputs: Tensor) -> Tensor:
         inputs = inputs.detach().to(self.backbone.device, copy=True)
         shape, dim = tuple(inputs.shape), self.prompts.untouched.shape[-1]
-        if inputs.is_floating_point() and not inputs.float().isfinite().all():
-            raise UserError('This batch holds values that are not finite; nothing was adapted.')
+        if inputs.is_floating_point():
+            require_finite(inputs.float())
         if self.tunes_image_tower:
             if inputs.ndim != 4:
                 raise UserError(
@@ -290,7 +301,9 @@ class Method(BaseModel):
             return inputs
         if inputs.ndim not in (2, 3) or shape[-1] != dim:
             raise UserError(f'Features are (batch, {dim}) or (batch, views, {dim}), not {shape}.')
-        features = F.normalize(inputs.float(), dim=-1)
+        features = inputs.float()
+        largest = features.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo().tiny)
+        features = F.normalize(features / largest, dim=-1)  # So that no square overflows.
         if self.views == 1:
             return self.plain_view(features)
         return features if features.ndim == 3 else features[:, None]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import require_count
+from ..errors import require_count, require_flags, require_number
 from ..registry import MODELS
 from .base import Cfg, Method
 from .functional import entropy, rank_views
@@ -62,6 +62,9 @@ class TDA(Method):
         **kwargs: Any,
     ) -> None:
         require_count('views', views)
+        require_number('alpha', alpha)
+        require_number('beta', beta)
+        require_flags(augmix=augmix)
         super().__init__(backbone, **kwargs)
         self.alpha, self.beta, self.views, self.augmix = alpha, beta, views, augmix
 

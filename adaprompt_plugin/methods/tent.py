@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import UserError
 from ..registry import MODELS
 from .base import Cfg, Method
-from .functional import entropy
+from .functional import entropy, require_finite
 
 
 @MODELS.register_module()
@@ -40,6 +40,7 @@ class Tent(Method):
 
     def classify(self, pixels: Tensor) -> Tensor:
         features = F.normalize(self.backbone(pixels), dim=-1)
+        require_finite(features)  # Finite pixels may overflow on the way.
         return self.mean_text_logits(features, self.prompts.untouched)
 
     def classify_untouched(self, pixels: Tensor) -> Tensor:

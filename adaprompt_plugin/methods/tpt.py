@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import require_count
+from ..errors import require_count, require_flags, require_number
 from ..registry import MODELS
 from .base import Cfg, Classifier, Method, mean_text
 from .functional import entropy, log_mean_softmax, rank_views
@@ -36,6 +36,8 @@ class TPT(Method):
     ) -> None:
         require_count('views', views, least=2)
         require_count('steps', steps)
+        require_number('keep', keep, most=1)
+        require_flags(augmix=augmix, continual=continual)
         super().__init__(backbone, **kwargs)
         self.optimizer_cfg = optimizer
         self.views, self.augmix, self.keep = views, augmix, keep
@@ -46,15 +48,18 @@ class TPT(Method):
     def cumulative(self) -> bool:
         return self.continual
 
+    def start(self) -> None:
+        self.optimizer = self.build_optimizer(self.optimizer_cfg)
+
     def adapt_and_classify(self, features: Tensor) -> Tensor:
         return torch.cat([self._one_image(views) for views in features])
 
     def _one_image(self, views: Tensor) -> Tensor:
-        optimizer = self.build_optimizer(self.optimizer_cfg)
+        self.optimizer.state.clear()  # A fresh optimizer for each image, continual or not.
         confident, _ = rank_views(self.mean_text_logits(views, self.prompts()), self.keep)
         for _ in range(self.steps):
             logits = self.mean_text_logits(views[confident], self.prompts())
-            self.descend(entropy(log_mean_softmax(logits)), optimizer)
+            self.descend(entropy(log_mean_softmax(logits)), self.optimizer)
 
         logits = self.classify(views[None]).detach()
         if not self.continual:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import require_count
+from ..errors import require_count, require_number
 from ..registry import MODELS
 from .base import Cfg, Method
 from .functional import rank_views
@@ -23,6 +23,7 @@ class ZERO(Method):
 
     def __init__(self, backbone: Cfg, views: int = 64, keep: float = 0.3, **kwargs: Any) -> None:
         require_count('views', views, least=2)
+        require_number('keep', keep, most=1)
         super().__init__(backbone, **kwargs)
         self.views, self.keep = views, keep
 

@@ -1,0 +1,264 @@
+"""What every method promises. Shipped method configs and registered methods join by themselves."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from mmengine.config import Config
+from mmpretrain.datasets.categories import CIFAR10_CATEGORIES as CLASSES
+from mmpretrain.structures import DataSample
+from small import pictures, shipped_methods
+
+from adaprompt_plugin import Method, UserError
+from adaprompt_plugin.backbones import OpenCLIP
+from adaprompt_plugin.config import read_config
+from adaprompt_plugin.registry import MODELS, parameters
+from adaprompt_plugin.settings import resolve
+
+VIEWS = 10
+# Each applies wherever a method has that option.
+QUICK = dict(views=VIEWS, steps=2, per_class=2, replay=10, reset_keeps_prompts=False)
+
+
+def every_method():
+    configs = {name: read_config(name, '_base_/methods').model for name in shipped_methods()}
+    for name, cls in MODELS.module_dict.items():
+        ours = cls.__module__.startswith('adaprompt_plugin.') and issubclass(cls, Method)
+        if ours and all(cfg['type'] != name for cfg in configs.values()):
+            configs[name] = dict(type=name)
+    return configs | dict(tda_with_views=dict(configs['tda'], views=VIEWS))
+
+
+METHODS = every_method()
+
+
+@pytest.fixture(scope='module')
+def loaded(fitted_clip):
+    return OpenCLIP(fitted_clip)
+
+
+@torch.inference_mode(False)
+def clone(module):
+    """The tokenizer is slow to copy, and holds no state of a method's."""
+    tokenizer = getattr(module, 'backbone', module).text.tokenizer
+    return copy.deepcopy(module, {id(tokenizer): tokenizer})
+
+
+@pytest.fixture(params=METHODS)
+def make(request, loaded):
+    cfg = dict(METHODS[request.param])
+    defaults = parameters(MODELS.get(cfg['type']))
+    cfg |= {key: value for key, value in QUICK.items() if cfg.get(key, defaults.get(key, 1)) != 1}
+    if 'reset_keeps_prompts' in defaults:
+        cfg['reset_keeps_prompts'] = False
+    if buffer := cfg.get('buffer', defaults.get('buffer')):
+        cfg['buffer'] = dict(buffer, capacity=6, threshold=0.3)
+
+    def make(classes=CLASSES):
+        model = MODELS.build(dict(cfg, backbone=clone(loaded)))
+        if classes is not None:
+            model.set_classes(classes)
+        return model
+
+    return make
+
+
+def pixel_batches(model, seed):
+    size, views = (2, model.views) if model.views > 1 else (8, 1)
+    labels = np.random.default_rng(seed).integers(10, size=3 * size).repeat(views)
+    pixels = torch.from_numpy(pictures(labels, seed)).permute(0, 3, 1, 2)
+    return (pixels.unflatten(0, (-1, views)) if views > 1 else pixels).split(size)
+
+
+def batches(model, seed=0):
+    """Three, of whatever the method takes."""
+    convert = model.backbone.normalize if model.tunes_image_tower else model.backbone
+    return [convert(pixels) for pixels in pixel_batches(model, seed)]
+
+
+def play(model, stream):
+    return torch.cat([model.step(batch) for batch in stream])
+
+
+def assert_same(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def test_it_returns_finite_logits_and_adapts_if_it_learns(make):
+    model = make()
+    stream = batches(model)
+    logits = play(model, stream)
+    assert logits.shape == (len(torch.cat(stream)), len(CLASSES))
+    assert logits.dtype == torch.float32 and logits.isfinite().all() and not logits.requires_grad
+    carried_on = not torch.equal(model.step(stream[0]), logits[: len(stream[0])])
+    assert carried_on == model.cumulative
+    assert model.updates or not model.cumulative
+
+
+def test_reset_equals_fresh(make):
+    model = make()
+    play(model, batches(model, seed=1))
+    model.reset()
+    assert model.updates == 0
+    assert_same(play(model, batches(model)), play(make(), batches(model)))
+
+
+def test_set_classes_starts_afresh(make):
+    model = make(['fog', 'snow', 'rain'])
+    play(model, batches(model, seed=1))
+    model.set_classes(CLASSES)
+    assert_same(play(model, batches(model)), play(make(), batches(model)))
+
+
+def test_the_result_neither_depends_on_nor_disturbs_the_global_generators(make):
+    results = []
+    for seed in (1, 2):
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+        before = random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()
+        model = make()
+        results.append(play(model, batches(model)))
+        assert before == (
+            random.getstate(),
+            np.random.get_state()[2],
+            torch.get_rng_state().tolist(),
+        )
+    assert_same(*results)
+
+
+def test_saving_and_loading_equals_going_on_and_resets_return_there(make, tmp_path):
+    model = make(np.array(CLASSES))
+    play(model, batches(model, seed=1))
+    model.save_state(tmp_path / 'state.pth')
+    expected = play(model, batches(model))
+
+    assert torch.load(tmp_path / 'state.pth', weights_only=True)['format'] == 1
+    resumed = make()
+    resumed.load_state(tmp_path / 'state.pth')
+    assert_same(play(resumed, batches(model)), expected)
+    resumed.reset()
+    assert_same(play(resumed, batches(model)), expected)
+
+
+def test_a_copy_goes_on_by_itself(make):
+    model = make()
+    play(model, batches(model, seed=1))
+    twin = clone(model)
+    assert_same(play(twin, batches(model)), play(model, batches(model)))
+
+
+def test_labels_have_no_effect(make):
+    def scores(label):
+        model, found = make(), []
+        for pixels in pixel_batches(model, 0):
+            samples = [DataSample().set_gt_label(label) for _ in pixels]
+            found += model.test_step(dict(inputs=pixels, data_samples=samples))
+        return torch.stack([sample.pred_score for sample in found])
+
+    model = make()
+    assert_same(scores(0), scores(7))
+    torch.testing.assert_close(scores(0), play(model, batches(model)).softmax(dim=-1))
+
+
+def test_inputs_and_frozen_weights_are_unchanged(make):
+    model = make()
+    stream = batches(model)
+    given, weights = copy.deepcopy((stream, model.state_dict()))
+    model.train()
+    model.init_weights()
+    play(model, stream)
+    assert_same(stream, given)
+    changed = {key for key, now in model.state_dict().items() if not now.equal(weights[key])}
+    learnt = {key for key in changed if key.split('.')[0] in model.remembered}
+    assert changed - learnt <= model.tuned_parameters().keys()
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_the_caller_may_reuse_its_tensors(make):
+    model, logits = make(), []
+    for batch in batches(model):
+        output = model.step(batch)
+        logits.append(output.clone())
+        batch.zero_(), output.zero_()
+    assert_same(torch.cat(logits), play(make(), batches(model)))
+
+
+def test_predicting_adapts_nothing_and_before_stays_before(make):
+    model, logits = make(), []
+    probe = batches(model, seed=1)[0]
+    untouched = model.predict_untouched(probe)
+    for batch in batches(model):
+        logits.append(model.step(batch))
+        model.predict(probe)
+        assert_same(model.predict_untouched(probe), untouched)
+    assert_same(torch.cat(logits), play(make(), batches(model)))
+
+
+@pytest.mark.parametrize(
+    'mode', [torch.no_grad, torch.inference_mode, lambda: torch.autocast('cpu', torch.bfloat16)]
+)
+def test_the_callers_autograd_and_autocast_modes_change_nothing(make, mode):
+    reference = make()
+    stream = batches(reference)
+    with mode():
+        model = make()
+        logits = play(model, [batch.clone() for batch in stream])
+    assert_same(logits, play(reference, stream))
+
+
+def test_a_value_that_is_not_finite_harms_no_later_batch(make):
+    model = make()
+    first, *rest = batches(model)
+    logits = [model.step(first)]
+    # The last is finite, but overflows inside an image tower.
+    for value in [torch.nan, torch.inf, *[3e38] * model.tunes_image_tower]:
+        spoilt = first.clone()
+        spoilt[1] = value
+        with pytest.raises(ValueError, match='not finite'):
+            model.step(spoilt)
+    assert_same(torch.cat([*logits, play(model, rest)]), play(make(), [first, *rest]))
+
+
+def test_empty_single_and_zero_batches_work(make):
+    model = make()
+    batch = batches(model)[0]
+    assert model.step(batch[:0]).shape == (0, len(CLASSES))
+    for unusual in (batch[:1], torch.zeros_like(batch), batch.half(), batch.numpy()):
+        assert model.step(unusual).softmax(dim=-1).isfinite().all()
+
+
+def test_features_need_not_have_unit_length_and_are_refused_in_place_of_pixels(make):
+    model = make()
+    if model.tunes_image_tower:
+        with pytest.raises(UserError, match='takes pixels'):
+            model.step(model.backbone(batches(model)[0]))
+        return
+    stream = batches(model)
+    for factor in (2.0**-60, 4, 2.0**80):
+        assert_same(play(make(), [factor * batch for batch in stream]), play(make(), stream))
+    with pytest.raises(UserError, match=r'Features are \(batch, 32\)'):
+        model.step(torch.ones(4, 33))
+
+
+def test_its_classifier_if_it_has_one_gives_its_predictions(make):
+    model = make()
+    play(model, batches(model))
+    if (classifier := model.classifier()) is not None:
+        probe = batches(model, seed=1)[0]
+        z = torch.nn.functional.normalize(model.plain_view(probe), dim=-1)
+        mixture = (z @ classifier.text.mT).softmax(dim=-1).mean(dim=0)
+        logits = mixture.log() + z @ classifier.weight.T + classifier.bias
+        torch.testing.assert_close(logits.softmax(dim=-1), model.predict(probe).softmax(dim=-1))
+
+
+def test_it_says_when_it_has_no_classes(make):
+    with pytest.raises(UserError, match='set_classes'):
+        make(None).step(torch.ones(1, 32))
+
+
+@pytest.mark.parametrize('name', METHODS)
+def test_its_settings_are_plain_values_that_survive_a_dump(name, tmp_path):
+    model = dict(METHODS[name], backbone=dict(type='OpenCLIP', name='RN50'))
+    Config(dict(model=resolve(MODELS, model))).dump(tmp_path / 'dumped.py')
+    assert resolve(MODELS, Config.fromfile(tmp_path / 'dumped.py').model) == resolve(MODELS, model)
