@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UserError, require_choice, require_count
+from ..errors import UserError, require_choice, require_count, require_flags
 from ..log import warn
 from .base import Domain, domains_of
 from .corruptions import SEVERITIES, CorruptionDataset
@@ -53,8 +53,11 @@ class Protocol:
         for name in ('limit', 'batch_size'):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        if not self.concentration > 0:
-            raise UserError(f'protocol.concentration must be above 0, not {self.concentration}.')
+        require_flags(reset=self.reset, gradual=self.gradual, mixed=self.mixed)
+        if not isinstance(self.classes, Sequence | None):
+            require_count('protocol.classes', self.classes)
+        if not isinstance(self.concentration, int | float) or not 0 < self.concentration < np.inf:
+            raise UserError(f'protocol.concentration must be above 0, not {self.concentration!r}.')
 
     @property
     def name(self) -> str:
@@ -93,6 +96,11 @@ class Protocol:
         present = self._present(classes, seed)
         segments = {}
         for index, domain in enumerate(domains):
+            for label in np.setdiff1d(domain.labels, range(len(classes)))[:1]:
+                raise UserError(
+                    f'{domain.name} has the label {label}, but there are {len(classes)} class '
+                    "names. Check the data set's `classes`."
+                )
             rows = domain_order(domain.name, len(domain), seed, shuffle)
             rows = rows[np.isin(domain.labels[rows], present)][: self.limit]
             if not len(rows):
@@ -107,7 +115,11 @@ class Protocol:
         if self.classes is None:
             return np.arange(len(classes))
         if isinstance(self.classes, int):
-            require_count('protocol.classes', self.classes)
+            if self.classes > len(classes):
+                raise UserError(
+                    f'protocol.classes is {self.classes}, but there are only {len(classes)}. '
+                    'Lower it.'
+                )
             return generator(seed, 'classes').permutation(len(classes))[: self.classes]
         names = [self.classes] if isinstance(self.classes, str) else self.classes
         for name in names:
