@@ -9,11 +9,11 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from . import export, fetch, predict, report, status, store, sweep, test
+from . import benchmark, export, fetch, predict, report, status, store, sweep, test
 
 COMMANDS = {
     command.__name__.rpartition('.')[2]: command
-    for command in (predict, export, test, sweep, status, fetch, report, store)
+    for command in (predict, export, test, sweep, status, fetch, report, store, benchmark)
 }
 
 

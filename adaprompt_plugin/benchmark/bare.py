@@ -1,0 +1,37 @@
+"""The floor: open_clip's `encode_image` on tensors that are ready on the device."""
+
+import time
+
+import torch
+
+from ..backbones import OpenCLIP
+from .workload import BATCH
+
+CHUNKS = dict(cpu=(2, 4, 8, 16, 32), cuda=(32, 64, 128, 256))
+
+
+def now(device: torch.device) -> float:
+    if device.type == 'cuda':
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+@torch.no_grad()
+def bare_seconds(backbone: OpenCLIP, dtype: torch.dtype | None, chunk: int, images: int) -> float:
+    """For each image."""
+    device, size = backbone.device, backbone.preprocess_cfg['size']
+    pixels = torch.randn(chunk, 3, *((size, size) if isinstance(size, int) else size)).to(device)
+    calls = -(-images // chunk)
+    started = now(device)
+    with torch.autocast(device.type, dtype, enabled=dtype is not None):
+        for _ in range(calls):
+            backbone.clip.encode_image(pixels)
+    return (now(device) - started) / (calls * chunk)
+
+
+def best_chunk(backbone: OpenCLIP, dtype: torch.dtype | None) -> int:
+    on_gpu = backbone.device.type == 'cuda'
+    chunks, images = (CHUNKS['cuda'], 16 * BATCH) if on_gpu else (CHUNKS['cpu'], BATCH // 2)
+    # Twice, since the first pass also pays for warming up.
+    trials = [(bare_seconds(backbone, dtype, chunk, images), chunk) for chunk in chunks * 2]
+    return min(trials)[1]

@@ -1,0 +1,66 @@
+"""What the benchmark runs: noise the size of CIFAR's images, under real class names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mmengine.config import Config
+
+from ..config import load_config
+from ..datasets.base import WHOLE, Domain, DomainDataset
+from ..datasets.cifar_c import CIFAR10C, CIFAR100C
+from ..datasets.wordnet import class_names
+from ..errors import UserError
+from ..registry import DATASETS
+
+BATCH = 64
+
+
+class Repeating:
+    """One batch of images over and over, so that a long stream takes no memory of its own."""
+
+    def __init__(self) -> None:
+        self.images = np.random.default_rng(0).integers(0, 256, (BATCH, 32, 32, 3), np.uint8)
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.images[row % BATCH]
+
+
+@DATASETS.register_module()
+class BenchmarkNoise(DomainDataset):
+    def __init__(self, classes: int, images: int) -> None:
+        super().__init__()
+        self.classes = names_of(classes)
+        self.domains = [Domain(WHOLE, Repeating(), np.arange(images) % classes)]
+
+
+def names_of(count: int) -> list[str]:
+    """The names of the benchmark with so many classes, or else ImageNet's first."""
+    imagenet = list(class_names('imagenet', 'lemma'))
+    if not 2 <= count <= len(imagenet):
+        raise UserError(f'The benchmark takes 2 to {len(imagenet)} classes, not {count}.')
+    known = [CIFAR10C.classes, CIFAR100C.classes, class_names('tiny', 'lemma')]
+    return next((list(names) for names in known if len(names) == count), imagenet[:count])
+
+
+@dataclass(frozen=True)
+class Workload:
+    backbone: Mapping[str, Any]
+    method: str = 'adaprompt'
+    classes: int = 10
+    amp: bool = False
+    stored: bool = False
+
+    def config(self, batches: int, work_dir: str) -> Config:
+        cfg = load_config(f'{self.method}_cifar10c', amp=self.amp, store_features=self.stored)
+        cfg.model.backbone = dict(self.backbone)
+        if 'buffer' in cfg.model:  # Full after one batch, and so updating on every one.
+            cfg.model.buffer.update(capacity=BATCH, threshold=0.0)
+        cfg.test_dataloader.batch_size = BATCH
+        cfg.test_dataloader.dataset = dict(
+            type='BenchmarkNoise', classes=self.classes, images=batches * BATCH
+        )
+        cfg.custom_imports.imports.append(__name__)
+        cfg.work_dir, cfg.log_level = work_dir, 'ERROR'
+        return cfg
