@@ -41,7 +41,7 @@ def check_names(names: Sequence[str], how: str = 'Separate the names with spaces
     seen: dict[str, str] = {}
     for name in names:
         if name.endswith((',', ';')) or any(unicodedata.category(c) == 'Cc' for c in name):
-            raise UserError(f'{name!r:.80} holds a separator besides the name. {how}, and no more.')
+            raise UserError(f'{name!r:.80} holds a separator or a control character. {how}.')
         if fold(name) in seen:
             raise UserError(
                 f'{seen[fold(name)]!r} and {name!r} are the same class. Remove or reword one.'

@@ -22,7 +22,7 @@ def make_report(predictions: Predictions, labels: Labels | None, updates: int) -
     report: Report = dict(
         format=FORMAT,
         images=len(after),
-        unreadable=[predictions.paths[row] for row in np.flatnonzero(~done)],
+        unreadable=[predictions.paths[row] for row in np.flatnonzero(~done).tolist()],
         updates=updates,
         changed=int(np.sum(before != after)),
         predicted=[

@@ -25,7 +25,7 @@ def check_output(path: PathLike) -> None:
 def write_predictions(path: PathLike, predictions: Predictions) -> None:
     with replacing(path) as file:
         # A file's name need not be valid Unicode.
-        text = codecs.getwriter('utf-8')(file, errors='backslashreplace')
+        text = codecs.getwriter('utf-8')(file, 'backslashreplace')
         WRITERS[Path(path).suffix.lower()](text, predictions)
 
 

@@ -1,0 +1,93 @@
+"""The exported classifier, used as the manual says."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mmengine.config import Config
+from photos import CLASSES, write_photos
+from safetensors import safe_open
+from safetensors.torch import load_file
+from small import EAGER, REPOSITORY, write_clip
+
+from adaprompt_plugin import AdaPromptInferencer
+from adaprompt_plugin.config import shipped
+
+FILE = 'classifier.safetensors'
+
+
+def run_the_manuals_example():
+    blocks = re.findall(r'```python\n(.*?)```', (REPOSITORY / 'docs/predict.md').read_text(), re.S)
+    (example,) = (block for block in blocks if 'import open_clip' in block)
+    assert 'adaprompt' not in example
+    variables = {}
+    exec(example, variables)
+    return variables
+
+
+@pytest.mark.parametrize(
+    ('method', 'options'),
+    [
+        ('adaprompt', dict(buffer=dict(capacity=8, threshold=0.2))),
+        ('adaprompt_released', dict(buffer=dict(capacity=8, threshold=0.2))),
+        ('tpt_continual', dict(views=4, keep=0.5)),
+        ('zeroshot', dict(prompts=dict(templates=['a photo of a {}.', 'a sketch of a {}.']))),
+    ],
+)
+def test_plain_open_clip_gives_the_inferencers_probabilities(
+    tiny_clip, tmp_path, monkeypatch, method, options
+):
+    monkeypatch.chdir(tmp_path)
+    cfg = Config.fromfile(shipped('_base_/methods')[method])
+    cfg.merge_from_dict(dict(model=options))
+    inferencer = AdaPromptInferencer(cfg, classes=['cat', 'ёж', '海狮'], backbone=tiny_clip)
+    inferencer(write_photos('photos', count=12), batch_size=4)
+    assert bool(inferencer.model.updates) == (method != 'zeroshot')
+    inferencer.export(FILE)
+
+    example = run_the_manuals_example()
+    (result,) = inferencer(example['path'], adapt=False)
+    assert example['classes'] == ['cat', 'ёж', '海狮']
+    assert np.allclose(example['probabilities'], result['pred_scores'], atol=1e-5)
+
+
+@pytest.fixture
+def saved(adaprompt, tiny_clip):
+    write_photos('photos')
+    flags = ['--classes', *CLASSES, '--backbone', tiny_clip, '--templates', 'a dark {}', *EAGER]
+    outputs = ['--out', 'out.csv', '--save-state', 'state.pth', '--export', 'direct.safetensors']
+    assert adaprompt('predict', 'photos', *flags, *outputs).status == 0
+    return 'state.pth'
+
+
+def test_saved_state_exports_as_the_run_itself_did(adaprompt, saved, tiny_clip):
+    assert adaprompt('export', 'adaprompt', saved, '--out', FILE).status == 0
+    torch.testing.assert_close(load_file(FILE), load_file('direct.safetensors'), rtol=0, atol=0)
+    with safe_open(FILE, 'pt') as file:
+        metadata = file.metadata()
+    assert metadata['format'] == '1'
+    assert json.loads(metadata['backbone'])['name'] == tiny_clip
+
+
+def test_a_benchmark_runs_state_exports(adaprompt, small_run):
+    adaprompt('test', 'adaprompt_cifar10c', *small_run, *EAGER, '--limit', 16, '--work-dir', 'run')
+    assert adaprompt('export', 'adaprompt_cifar10c', 'run/adapted.pth', '--out', FILE).status == 0
+    assert load_file(FILE)['text'].shape == (3, 10, 32)
+
+
+def test_what_does_not_fit_the_state_is_refused(adaprompt, saved, tmp_path):
+    other = ['--backbone', write_clip(tmp_path / 'other', seed=1)]
+    assert 'other method' in adaprompt('export', 'zeroshot', saved, '--out', FILE).refusal
+    assert 'backbone' in adaprompt('export', 'adaprompt', saved, *other, '--out', FILE).refusal
+    assert 'absent.pth' in adaprompt('export', 'adaprompt', 'absent.pth', '--out', FILE).refusal
+    assert not Path(FILE).exists()
+
+
+def test_a_method_that_forgets_each_image_is_refused_before_it_runs(adaprompt, tiny_clip):
+    write_photos('photos', count=3)
+    flags = ['--class-folders', '--backbone', tiny_clip, '--method', 'tpt', '--out', 'out.csv']
+    assert 'cannot be exported' in adaprompt('predict', 'photos', *flags, '--export', FILE).refusal
+    assert not Path('out.csv').exists()

@@ -1,0 +1,86 @@
+"""Every kind of image becomes the RGB that a person would see."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from adaprompt_plugin import UserError
+from adaprompt_plugin.datasets.images import is_image_name, read_image
+
+ORANGE, GREY, WHITE = (255, 102, 0), (128, 128, 128), (255, 255, 255)
+
+
+def plain(mode, colour):
+    return Image.new(mode, (8, 6), colour)
+
+
+@pytest.mark.parametrize(
+    ('name', 'image', 'options', 'seen'),
+    [
+        ('grey.png', plain('L', 128), {}, GREY),
+        ('bilevel.png', plain('1', 1), {}, WHITE),
+        ('palette.gif', plain('RGB', ORANGE).convert('P'), {}, ORANGE),
+        ('clear_palette.png', plain('P', 0), dict(transparency=0), WHITE),
+        ('clear.png', plain('RGBA', (0, 0, 0, 0)), {}, WHITE),
+        ('half_clear.png', plain('LA', (0, 127)), {}, GREY),
+        ('cmyk.jpg', plain('RGB', ORANGE).convert('CMYK'), {}, ORANGE),
+        ('lab.tif', plain('RGB', GREY).convert('LAB'), {}, GREY),
+        ('deep.png', plain('I;16', 128 * 257), {}, GREY),
+        ('deep.tif', plain('I;16B', 128 * 257), {}, GREY),
+        ('deep.pgm', plain('I', 128 * 257), {}, GREY),
+        ('float.tif', plain('F', 0.5), {}, GREY),
+        ('UPPER.WebP', plain('RGB', ORANGE), dict(lossless=True), ORANGE),
+    ],
+    ids=lambda value: value if isinstance(value, str) else '',
+)
+def test_each_mode_keeps_its_colour(tmp_path, name, image, options, seen):
+    image.save(tmp_path / name, **options)
+    read = read_image(tmp_path / name)
+    assert is_image_name(name)
+    assert read.mode == 'RGB'
+    assert read.getpixel((3, 3)) == pytest.approx(seen, abs=2)
+
+
+def test_an_infinite_pixel_does_not_darken_the_rest():
+    values = np.full((4, 4), 0.5, np.float32)
+    values[0, 0] = np.inf
+    assert read_image(Image.fromarray(values)).getpixel((2, 2)) == GREY
+
+
+@pytest.mark.parametrize('name', ['turned.png', 'turned.tif', 'turned.webp'])
+def test_exif_rotation_is_applied_once(tmp_path, name):
+    upright = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / name, exif=exif, lossless=True)
+    assert np.array_equal(read_image(tmp_path / name), upright)
+
+
+@pytest.mark.parametrize('side', [16_000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, recwarn, side):
+    path = tmp_path / 'huge.png'
+    plain('L', 0).save(path)
+    data = path.read_bytes()
+    header = b'IHDR' + struct.pack('>II', side, side) + data[24:29]
+    path.write_bytes(data[:12] + header + struct.pack('>I', zlib.crc32(header)) + data[33:])
+    pillows_limit = Image.MAX_IMAGE_PIXELS
+    with pytest.raises(UserError, match=r'huge\.png.*250,000,000 pixels'):
+        read_image(path)
+    assert not recwarn.list
+    assert pillows_limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_truncated_file_is_named(tmp_path):
+    path = tmp_path / 'cut.jpg'
+    Image.effect_noise((64, 64), 50).save(path)
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(UserError, match=r'cut\.jpg.*truncated'):
+        read_image(path)
+
+
+@pytest.mark.parametrize('name', ['.hidden.png', '._a.jpg', 'Thumbs.db', 'a.pdf', 'a.h5', 'png'])
+def test_other_files_are_not_images(name):
+    assert not is_image_name(name)

@@ -1,0 +1,169 @@
+"""Folders, lists, class files and label files, as people save them."""
+
+import csv
+import io
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from adaprompt_plugin import UserError
+from adaprompt_plugin.predict.classes import read_classes
+from adaprompt_plugin.predict.inputs import Inputs
+from adaprompt_plugin.predict.labels import classes_from_folders, labels_from_folders, read_labels
+
+NAMES = ['cat, tabby', '海狮', 'Ёж']
+IMAGES = ['photos/a/1.png', 'photos/b/1.png', 'photos/b/2.JPG']
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, text=''):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text.encode())
+    return name
+
+
+def touch(*names):
+    return [write(name) for name in names]
+
+
+def test_a_folder_gives_its_images_in_order_and_passes_over_the_rest():
+    images = touch('p/a/x/1.png', 'p/a/z.JPEG', 'p/a b/1.png', 'p/top.Tif')
+    touch('p/.hidden.png', 'p/.thumbnails/1.png', 'p/a/notes.txt', 'p/a/phone.HEIC')
+    Path('p/a/loop').symlink_to('..')
+    inputs = Inputs(['p', 'p/a/z.JPEG'])
+    assert inputs.paths == images
+    assert inputs.folders == ['a', 'a', 'a b', None]
+    assert inputs.passed_over == {'.txt': 1, '.heic': 1}
+
+
+def test_a_wildcard_may_bring_other_files_along():
+    touch('b.png', 'a.png', 'table.csv')
+    write('README.txt', 'Photos of our trip\n')
+    assert Inputs(['b.png', 'README.txt', 'table.csv', 'a.png']).paths == ['b.png', 'a.png']
+
+
+def test_a_list_keeps_its_order_and_its_missing_files():
+    touch('here.png', 'lists/beside.png', 'with space.png')
+    write('lists/all.txt', '\ufeff"with space.png"\r\n\r\nbeside.png\r\ngone.png\r\nhere.png \r\n')
+    expected = ['with space.png', 'lists/beside.png', 'gone.png', 'here.png']
+    assert Inputs(['lists/all.txt']).paths == expected
+
+
+def test_a_listed_path_with_two_meanings_is_refused():
+    touch('a.png', 'lists/a.png')
+    with pytest.raises(UserError, match=r'could also mean lists/a\.png'):
+        Inputs([write('lists/all.txt', 'a.png\n')])
+
+
+@pytest.mark.parametrize(
+    ('name', 'text'),
+    [
+        ('c.txt', 'cat, tabby\n海狮\nЁж'),
+        ('c.TXT', '\ufeffcat, tabby\r\n\r\n 海狮 \r\nЁж\r\n\r\n'),
+        ('c.txt', '"cat, tabby"\t\r海狮\t\rЁж\t\r'),
+        ('c.csv', 'class\ncat, tabby\n海狮\nЁж\n'),
+        ('c.csv', '\ufeffID,Class Name\r\n0,"cat, tabby"\r\n,\r\n1,海狮\r\n2,Ёж\r\n'),
+        ('c.csv', 'Classes;\n;\nlabel;NAME\n0;cat, tabby\n1;海狮\n2;Ёж\n'),
+        ('c.tsv', 'Our animals, 2024\n\nname\tlegs\ncat, tabby\t4\n海狮\t0\nЁж\t4\n'),
+    ],
+)
+def test_class_files_as_they_are_saved(name, text):
+    assert read_classes(write(name, text)) == NAMES
+
+
+@pytest.mark.parametrize(
+    ('name', 'text', 'cause'),
+    [
+        ('c.txt', '\n', 'at least two'),
+        ('c.txt', 'cat,dog\n', 'one name a line'),
+        ('c.txt', '0\tcat\n1\tdog\n', 'separator'),
+        ('c.txt', 'sea lion\ncat\nSea_Lion\n', "'sea lion' and 'Sea_Lion'"),
+        ('c.txt', '\n'.join(map(str, range(25_001))), 'limit of 25,000'),
+        ('c.json', '[\n"cat",\n"dog"\n]', 'not a class file'),
+        ('c.csv', 'Animals\ncat\ndog\n', 'no header'),
+        ('c.csv', 'class\nbox\nlabel\ntape\nglue\n', 'line 1 and line 3'),
+        ('c.csv', 'name,category\ncat,pet\ncow,farm\n', "'name' and 'category'"),
+        ('c.csv', 'id,name\n0,cat, tabby\n1,dog\n', 'line 2, has more cells'),
+        ('c.csv', 'id,name\n0,cat\n1,"dog\n2,cow\n', 'after line 2'),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_doubtful_class_file_is_refused_with_the_cause(name, text, cause):
+    with pytest.raises(UserError, match=cause):
+        read_classes(write(name, text))
+
+
+def test_another_encoding_is_refused():
+    Path('c.txt').write_text('café\nthé\n', 'cp1252')
+    with pytest.raises(UserError, match='Save it as UTF-8'):
+        read_classes('c.txt')
+
+
+@pytest.mark.parametrize(
+    ('name', 'text'),
+    [
+        ('l.csv', 'path,label\nphotos/a/1.png,Ёж\nphotos/b/2.JPG,"cat, tabby"\n'),
+        ('photos/l.csv', 'Class;File Name\nёж;a\\1.png\nCAT, TABBY;./b/2.JPG\n;b/1.png\n'),
+        (
+            'l.csv',
+            '\ufeffLabels\r\n\r\nid,image,label\r\n7,a/1,Ёж\r\n8,2.jpg,"cat, tabby"\r\n,,\r\n',
+        ),
+    ],
+)
+def test_label_files_as_they_are_saved(name, text):
+    assert read_labels(write(name, text), IMAGES, NAMES).values.tolist() == [2, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ('rows', 'cause'),
+    [
+        ('1.png,cat', 'could be photos/a/1.png or photos/b/1.png'),
+        ('2.JPG,dgo', "line 2: Unknown class 'dgo'"),
+        ('2.JPG,1', 'names in the place of numbers'),
+        ('2.JPG,cat\nb/2.JPG,dog', "line 3: b/2.JPG has the label 'cat' too"),
+        ('c/2.JPG,cat', 'labels none of the images'),
+    ],
+)
+def test_a_doubtful_label_is_refused_with_its_line(rows, cause):
+    with pytest.raises(UserError, match=cause):
+        read_labels(write('l.csv', f'path,label\n{rows}\n'), IMAGES, ['cat', 'dog'])
+
+
+@given(
+    names=st.lists(st.text('aб猫,;|"', max_size=5), min_size=3, max_size=3),
+    separator=st.sampled_from(',;\t|'),
+    line_end=st.sampled_from(['\n', '\r\n', '\r']),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    title=st.sampled_from([[], [['Labels']], [['Survey; May, 2024', ''], []]]),
+    encoding=st.sampled_from(['utf-8', 'utf-8-sig']),
+    order=st.permutations(range(3)),
+)
+def test_labels_do_not_depend_on_how_the_table_was_saved(
+    names, separator, line_end, quoting, title, encoding, order
+):
+    classes = [f'{name}{number}' for number, name in enumerate(names)]
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=line_end, quoting=quoting)
+    writer.writerows([*title, ['Path', 'Label'], *([IMAGES[i], classes[i]] for i in order)])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, 'l.csv').write_bytes(text.getvalue().encode(encoding))
+        assert read_labels(Path(folder, 'l.csv'), IMAGES, classes).values.tolist() == [0, 1, 2]
+
+
+def test_folders_are_tied_to_classes_by_name_and_not_by_position():
+    touch('p/Sea_Lion/1.png', 'p/cat/2020/2.png', 'p/loose.png', 'p/dog/.keep')
+    inputs = Inputs(['p'])
+    assert classes_from_folders(inputs) == ['Sea_Lion', 'cat']
+    assert labels_from_folders(inputs, ['dog', 'cat', 'sea lion']).values.tolist() == [2, 1, -1]
+
+
+def test_class_folders_may_be_given_one_by_one():
+    touch('p/cat/1.png', 'p/dog/1.png')
+    assert classes_from_folders(Inputs(['p/cat/', 'p/dog/1.png'])) == ['cat', 'dog']
