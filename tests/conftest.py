@@ -4,7 +4,9 @@ import itertools
 import os
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import pooch
 import pytest
 import torch
 from huggingface_hub import constants as hub
@@ -37,6 +39,18 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp('cache')
     monkeypatch.setenv('ADAPROMPT_CACHE', str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _no_real_archives(monkeypatch):
+    """A data set that a test has misplaced would otherwise be fetched, gigabytes and all."""
+    download = pooch.HTTPDownloader.__call__
+
+    def from_loopback(self, url, *arguments):
+        assert urlsplit(url).hostname in ('127.0.0.1', 'localhost'), f'A test asked for {url}'
+        return download(self, url, *arguments)
+
+    monkeypatch.setattr(pooch.HTTPDownloader, '__call__', from_loopback)
 
 
 @pytest.fixture(scope='session')

@@ -8,8 +8,8 @@ import numpy as np
 import open_clip
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from mmpretrain.datasets.categories import CIFAR10_CATEGORIES
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from adaprompt_plugin.config import read_config, shipped
@@ -57,6 +57,7 @@ def write_fitted_clip(folder):
     images = torch.stack([preprocess(Image.fromarray(p)) for p in pictures(labels, seed=99)])
     starts = ['a photo of a', 'an image of a', 'a colorful image of a', 'a noisy picture of a']
     texts = [f'{start} {word}.' for start in starts for word in CIFAR10_CATEGORIES]
+    tokens = open_clip.tokenize(texts + [text.removesuffix('.') for text in texts[:10]])
     clip.visual.proj.data, clip.text_projection.data = torch.eye(DIM), torch.eye(DIM)
 
     def ridge(x, penalty):
@@ -65,10 +66,8 @@ def write_fitted_clip(folder):
 
     weights = load_file(folder / 'open_clip_model.safetensors')
     with torch.no_grad():
-        weights['visual.proj'] = ridge(clip.encode_image(images), 100).contiguous()
-        weights['text_projection'] = ridge(
-            clip.encode_text(open_clip.tokenize(texts)), 1
-        ).contiguous()
+        weights['visual.proj'] = ridge(clip.encode_image(images), 10).contiguous()
+        weights['text_projection'] = ridge(clip.encode_text(tokens), 0.1).contiguous()
     save_file(weights, folder / 'open_clip_model.safetensors')
     return name
 

@@ -104,7 +104,7 @@ def places_of(backbone, words):
 
 
 def full_length_pass(backbone, context, names):
-    """open_clip's `encode_text`, padding and all, with `context` written over the prompts' words."""
+    """open_clip's `encode_text`, padding and all, with `context` over the prompts' words."""
     spans = [places_of(backbone, words) for words in BEGINNINGS]
     parts = context.split([span.stop - span.start for span in spans])
     features = []
@@ -216,7 +216,7 @@ def test_a_name_is_refused_exactly_when_it_would_be_cut(tower, kind):
     model.set_classes(['sea', ' '.join(['cat'] * room)])
     with pytest.raises(UserError, match=r"'cat cat .* is too long"):
         model.set_classes(['sea', ' '.join(['cat'] * (room + 1))])
-    with pytest.raises(UserError, match='template starting .* is too long'):
+    with pytest.raises(UserError, match=r'template starting .* is too long'):
         tuner(tower(kind), NAMES, **{'prompts.templates': ['of ' * 80 + '{}']})
 
 

@@ -37,7 +37,7 @@ class CoOpSplit(DomainDataset):
             names, labels = zip(*samples, strict=True)
         except FileNotFoundError as error:
             raise UserError(f'{error.filename} is missing. See {SOURCE} for it.') from error
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
                 f'{split} is not a CoOp split file ({first_line(error)}). See {SOURCE} for it.'
             ) from error

@@ -5,6 +5,7 @@ import sys
 import tarfile
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,20 +85,27 @@ def fetch(
             path = by_hand if by_hand.is_file() else _download(archive, scratch, advice)
             algorithm, _, expected = archive.checksum.partition(':')
             if file_digest(path, algorithm) != expected:
-                raise UserError(f'{archive.name} is damaged: its checksum is wrong. {advice}')
+                raise UserError(
+                    f'{archive.name} is damaged, or another archive of that name: its checksum is '
+                    f'wrong. {advice}'
+                )
             _install(_unpack(path, scratch / 'unpacked', layout), home)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _require_consent(archive: Archive, home: Path, download: bool | str, advice: str) -> None:
+    if download not in (True, False, 'ask'):
+        raise UserError(f"download is True, False or 'ask', not {download!r}.")
     if not download:
         raise UserError(f'{home} is missing, and downloads are off. {advice}')
     if download is True or archive.size <= ASK_ABOVE_BYTES:
         return
     what = f'{archive.name} ({archive.size / 1e9:.1f} GB)'
-    if not sys.stdin.isatty() or input(f'Download {what}? [y/N] ').lower() not in ('y', 'yes'):
-        raise UserError(f'{home} needs {what}. Pass --yes to download it, or set --data-root.')
+    with suppress(EOFError):
+        if sys.stdin.isatty() and input(f'Download {what}? [y/N] ').strip().lower() in ('y', 'yes'):
+            return
+    raise UserError(f'{home} needs {what}. Pass --yes to download it, or set --data-root.')
 
 
 def _download(archive: Archive, folder: Path, advice: str) -> Path:
@@ -106,7 +114,8 @@ def _download(archive: Archive, folder: Path, advice: str) -> Path:
     try:
         pooch.HTTPDownloader(progressbar=True, chunk_size=2**20)(archive.url, str(path), None)
     except OSError as error:
-        cause = error.strerror or type(error).__name__
+        status = getattr(getattr(error, 'response', None), 'status_code', None)
+        cause = f'HTTP {status}' if status else error.strerror or type(error).__name__
         raise UserError(f'Cannot download {archive.name} ({cause}). {advice}') from error
     return path
 

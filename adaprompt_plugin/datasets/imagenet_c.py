@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..log import warn
 from ..registry import DATASETS
 from .base import Domain
 from .corruptions import BENCHMARK, EXTRA, GROUPS, CorruptionDataset
 from .download import Archive, Layout, fetch
+from .images import read_image
 from .wordnet import class_names, read_class_folders
 
 
@@ -83,3 +85,10 @@ class TinyImageNetC(ImageNetC):
             8206060, 'Tiny-ImageNet-C-extra', 480_000_000, '0db0588d243cf403ef93449ec52b70eb'
         ),
     }
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # ImageNet-C has the same layout, no top folder, and 10,000 images of these 200 classes.
+        if read_image(self.domains[0].images[0]).size == (224, 224):
+            self.published = False
+            warn(f'{self.folder} looks like ImageNet-C, not Tiny-ImageNet-C. Check --data-root.')

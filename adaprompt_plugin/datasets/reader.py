@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -81,8 +82,10 @@ class BatchReader:
         """(height, width, 3), or (views, height, width, 3) with the plain view first."""
         image = read_image(domain.images[row], domain.upright)
         if max(image.size) > MAX_ASPECT * min(image.size):
+            source = domain.images[row]
+            name = source if isinstance(source, str | PathLike) else f'image {row} of {domain.name}'
             raise UserError(
-                f'Cannot read {domain.images[row]}: its sides {image.size} are past the limit of '
+                f'Cannot read {name}: its sides {image.size} are past the limit of '
                 f'{MAX_ASPECT} to 1.'
             )
         if self.views == 1 and not self.steps:
