@@ -1,20 +1,31 @@
 """Finding a config, and the short forms of the commonest overrides."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from torch.utils.data import DataLoader
 
 from .errors import UserError, first_line, unknown
 from .files import PathLike
+from .registry import DATASETS, find_class, parameters
 
-# Top-level keys that mean something even when a config leaves them out.
+# Keys that mean something even when a config leaves them out: at the top, and in the sections
+# that mmengine reads. Our own components check their options themselves.
 OPTIONAL_KEYS = (
     *('protocol', 'work_dir', 'load_from', 'resume', 'launcher', 'experiment_name', 'env_cfg'),
     *('custom_hooks', 'custom_imports', 'log_level', 'log_processor', 'randomness', 'visualizer'),
 )
+SECTION_KEYS = {
+    'test_dataloader': tuple(inspect.signature(DataLoader).parameters),
+    'test_dataloader.sampler': ('shuffle', 'seed', 'round_up'),
+    'test_cfg': ('fp16',),
+    'randomness': ('seed', 'diff_rank_seed', 'deterministic'),
+    'default_hooks': ('runtime_info', 'timer', 'logger', 'checkpoint'),
+}
 
 
 def shipped(folder: str = '') -> dict[str, Path]:
@@ -66,7 +77,7 @@ def load_config(
         piece = read_config(name, '_base_/protocols', 'protocol')
         cfg.merge_from_dict(dict(protocol=piece.protocol))
     choose_backbone(cfg, backbone, pretrained)
-    if batch_size is not None and cfg.get('protocol', {}).get('batch_size'):
+    if batch_size is not None and (cfg.get('protocol') or {}).get('batch_size'):
         cfg.protocol.batch_size = batch_size
 
     short_forms = {
@@ -82,7 +93,21 @@ def load_config(
     }
     override(cfg, {key: value for key, value in short_forms.items() if value is not None})
     override(cfg, overrides or {})
+    flags = dict(data_root=data_root, corruptions=corruptions, severity=severity, download=download)
+    _check_data_flags(cfg, [name for name, value in flags.items() if value is not None])
     return cfg
+
+
+def _check_data_flags(cfg: Config, given: Sequence[str]) -> None:
+    for name in given:
+        dataset = cfg.test_dataloader.dataset
+        cls = find_class(DATASETS, dataset)
+        if name in parameters(cls):
+            continue
+        if name != 'download':
+            flag = name.replace('_', '-')
+            raise UserError(f'{cls.__name__} has no {name}. Leave out --{flag}.')
+        del dataset[name]  # Consent to a download that will not happen.
 
 
 def choose_backbone(cfg: Config, name: str | None, pretrained: str | None) -> None:
@@ -104,7 +129,24 @@ def override(cfg: Config, options: Mapping[str, Any]) -> None:
     for key in options:
         if (top := key.split('.')[0]) not in known:
             raise unknown('config key', top, sorted(known))
+        _check_section_key(cfg, key, options)
     try:
         cfg.merge_from_dict(dict(options))
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, IndexError) as error:
         raise UserError(f'Cannot apply {", ".join(options)}: {first_line(error)}') from error
+
+
+def _check_section_key(cfg: Config, key: str, options: Mapping[str, Any]) -> None:
+    for section, optional in SECTION_KEYS.items():
+        if not key.startswith(f'{section}.'):
+            continue
+        name = key.removeprefix(f'{section}.').split('.')[0]
+        # A loop, sampler or hook of another type has keys of its own.
+        retyped = {f'{section}.type', f'{section}.{name}.type'} & options.keys()
+        if retyped or isinstance(options[key], Mapping):
+            continue
+        present: Any = cfg
+        for part in section.split('.'):
+            present = present.get(part) or {}
+        if name not in (*present, *optional):
+            raise unknown(f'{section} key', name, [*present, *optional])

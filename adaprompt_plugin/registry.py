@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from mmengine.registry import Registry
-from mmpretrain.registry import DATASETS, HOOKS, MODELS, OPTIMIZERS, RUNNERS
+# mmpretrain's own test.py looks for `runner_type` in mmengine's registry, not in mmpretrain's.
+from mmengine.registry import RUNNERS, Registry
+from mmpretrain.registry import DATASETS, HOOKS, MODELS, OPTIMIZERS
 from mmpretrain.utils import dependency
 
 from .errors import UserError, unknown

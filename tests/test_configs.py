@@ -1,0 +1,161 @@
+"""The shipped configs, and our parts under mmengine's and mmpretrain's own tools."""
+
+import ast
+import copy
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import mmpretrain
+import numpy as np
+import pytest
+import torch
+from mmengine.config import Config
+from mmengine.registry import DefaultScope
+from mmengine.runner import Runner
+from small import EAGER, read_results, shipped_methods
+
+from adaprompt_plugin.apis.testing import run_test
+from adaprompt_plugin.backbones.weights import Weights
+from adaprompt_plugin.config import load_config, read_config, shipped
+from adaprompt_plugin.engine.runner import check_config
+from adaprompt_plugin.registry import MODELS
+
+STOCK_TOOLS = Path(mmpretrain.__file__).parent / '.mim/tools'
+
+
+@pytest.fixture
+def cfg(fitted_clip, data_root, tmp_path):
+    buffer = {'model.buffer.capacity': 8, 'model.buffer.threshold': 0.2}
+    return load_config(
+        'adaprompt_cifar10c',
+        backbone=fitted_clip,
+        data_root=str(data_root),
+        corruptions=['fog'],
+        batch_size=20,
+        overrides=dict(buffer, work_dir=str(tmp_path / 'work')),
+    )
+
+
+@pytest.mark.parametrize('name', shipped())
+def test_a_shipped_config_resolves_and_brings_its_imports(name):
+    cfg = read_config(name)
+    check_config(cfg)
+    assert cfg.custom_imports.imports == ['adaprompt_plugin'] and cfg.default_scope == 'mmpretrain'
+    if name != 'demo':
+        method = max((m for m in shipped_methods() if name.startswith(f'{m}_')), key=len)
+        dataset = read_config(name.removeprefix(f'{method}_'), '_base_/datasets').test_dataloader
+        assert cfg.model.type == read_config(method, '_base_/methods').model.type
+        assert cfg.test_dataloader.dataset == dataset.dataset
+        assert cfg.model.backbone == dict(
+            type='OpenCLIP', name='ViT-B-16-quickgelu', pretrained='openai'
+        )
+
+
+def test_every_method_has_a_cifar_config_and_adaprompt_one_for_every_data_set():
+    datasets = shipped('_base_/datasets').keys() - {'digits'}
+    expected = [f'{m}_cifar10c' for m in shipped_methods()] + [f'adaprompt_{d}' for d in datasets]
+    assert set(expected) <= shipped().keys()
+
+
+@pytest.mark.parametrize('name', shipped('_base_/backbones'))
+def test_a_backbone_base_names_openais_weights_with_their_activation(name):
+    backbone = read_config(name, '_base_/backbones').backbone
+    assert Weights.find(backbone.name, backbone.pretrained) == Weights(backbone.name, 'openai')
+
+
+def test_no_config_has_an_import_that_would_make_it_lazy():
+    for path in shipped()['demo'].parent.rglob('*.py'):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        assert not any(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes), path
+
+
+def test_a_config_of_classes_runs_as_one_of_names_and_both_survive_a_dump(cfg, tmp_path):
+    cfg.dump(tmp_path / 'names.py')
+    text = (tmp_path / 'names.py').read_text()
+    for name in (
+        'AdaPrompt',
+        'OpenCLIP',
+        'PromptEnsemble',
+        'ConfidenceBuffer',
+        'AdamW',
+        'CIFAR10C',
+    ):
+        text = text.replace(f"type='{name}'", f'type={name}')
+    (tmp_path / 'classes.py').write_text(f"""
+from torch.optim import AdamW
+from adaprompt_plugin.backbones import OpenCLIP
+from adaprompt_plugin.buffers import ConfidenceBuffer
+from adaprompt_plugin.datasets import CIFAR10C
+from adaprompt_plugin.methods import AdaPrompt
+from adaprompt_plugin.prompts import PromptEnsemble
+{text}""")
+    load_config(tmp_path / 'classes.py').dump(tmp_path / 'dumped.py')
+    outcomes = []
+    for name in ('names', 'classes', 'dumped'):
+        run_test(
+            load_config(tmp_path / f'{name}.py', overrides=dict(work_dir=str(tmp_path / name)))
+        )
+        results = read_results(tmp_path / name)
+        outcomes.append((results['settings'], results['predictions']['confidence'].tolist()))
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+
+
+def test_a_plain_build_works_under_any_scope_without_a_warning(cfg, recwarn, capfd):
+    for scope in (None, 'mmpretrain'):
+        with DefaultScope.overwrite_default_scope(scope):
+            model = MODELS.build(cfg.model)
+        model.set_classes(['cat', 'dog'])
+        assert model.step(torch.ones(3, 32)).shape == (3, 2)
+    assert not recwarn.list and 'WARNING' not in capfd.readouterr().out
+
+
+def test_the_stock_runner_changes_the_prompts_and_nothing_else_and_starts_afresh(cfg):
+    runner = Runner.from_cfg(cfg)
+    before = copy.deepcopy(runner.model.state_dict())
+    metrics = runner.test()
+    after = copy.deepcopy(runner.model.state_dict())
+    assert [key for key in before if not torch.equal(before[key], after[key])] == [
+        'prompts.context'
+    ]
+    assert runner.model.updates == 2
+    with torch.inference_mode():
+        assert runner.test() == metrics
+    assert torch.equal(runner.model.prompts.context, after['prompts.context'])
+
+
+def stock(tool, *arguments, cwd):
+    command = [sys.executable, STOCK_TOOLS / tool, *map(str, arguments)]
+    env = dict(os.environ, MPLBACKEND='agg')
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_mmpretrains_own_test_and_confusion_matrix_scripts(run, fitted_clip, data_root, tmp_path):
+    ours = run('adaprompt_cifar10c', '--corruptions', 'fog', 'snow', '--no-store', *EAGER)
+    config = shipped()['adaprompt_cifar10c']
+    options = [
+        *EAGER,
+        f'model.backbone.name={fitted_clip}',
+        f'test_dataloader.dataset.data_root={data_root}',
+        'test_dataloader.dataset.corruptions=[fog,snow]',
+        'test_dataloader.batch_size=8',
+    ]
+    flags = ['--work-dir', 'stock', '--out', 'p.pkl', '--show-dir', 'shown', '--interval', 40]
+    stock('test.py', config, 'none', *flags, *options, cwd=tmp_path)
+    theirs = read_results(tmp_path / 'stock')
+    assert np.array_equal(theirs['predictions']['confidence'], ours['predictions']['confidence'])
+    assert len(list((tmp_path / 'shown').iterdir())) == 2
+
+    expected = np.zeros((10, 10))
+    np.add.at(expected, (ours['predictions']['label'], ours['predictions']['predicted']), 1)
+    tool, flags = 'analysis_tools/confusion_matrix.py', ['--out', 'c.pkl', '--show-path', 'c.png']
+    stock(tool, config, 'p.pkl', *flags, *options, cwd=tmp_path)
+    assert pickle.loads((tmp_path / 'c.pkl').read_bytes()).tolist() == expected.tolist()
+    assert (tmp_path / 'c.png').stat().st_size
+
+    stock(tool, config, 'stock/adapted.pth', '--out', 'd.pkl', *options, cwd=tmp_path)
+    assert pickle.loads((tmp_path / 'd.pkl').read_bytes()).sum(dim=1).tolist() == [8] * 10
