@@ -1,5 +1,6 @@
 """The hook that owns the protocol."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,14 @@ from ..evaluation.table import results_table
 from ..log import info, warn
 from ..methods import Method
 from ..registry import HOOKS
-from ..settings import protocol_of
-from . import results
+from ..settings import differences, protocol_of
+from . import results, workdir
 from .description import describe_run
 from .feeding import images_per_batch, make_loader, store_obstacle
 from .playback import Playback
 from .progress import hardware
 from .ranks import Ranks
-from .snapshots import Snapshots
+from .snapshots import Snapshots, describe_change
 from .streams import Stream, deal, join, plan_streams
 
 
@@ -51,9 +52,13 @@ class AdaptationHook(Hook):
         log_seconds: float = 10,
         epilogue: str = '',
     ) -> None:
+        for name, value in dict(snapshot_seconds=snapshot_seconds, log_seconds=log_seconds).items():
+            if not isinstance(value, int | float) or not value >= 0:
+                raise UserError(f'{name} must be a number of at least 0, not {value!r}.')
         self.store_features, self.epilogue = store_features, epilogue
         self.snapshot_seconds, self.log_seconds = snapshot_seconds, log_seconds
         self.source: Any = None
+        self._held = ExitStack()
 
     def before_run(self, runner: Runner) -> None:
         runner._has_loaded = True  # The checkpoint and `resume` are ours to act on.
@@ -64,8 +69,10 @@ class AdaptationHook(Hook):
             raise UserError("AdaptationHook needs a Method, and runner_type='StreamRunner'.")
         if self.source is None:
             self.source, self.metrics = loop.dataloader, loop.evaluator.metrics
-        self.ranks = Ranks()
+        self.ranks = getattr(runner, 'ranks', None) or Ranks()
         self._bind(runner, model)
+        store = store_root() if self._uses_store(runner) else None
+        self._take_work_dir(runner)
         own = self._deal(resume=runner._resume)
 
         workers = runner.cfg.get('test_dataloader', {}).get('num_workers')
@@ -74,7 +81,7 @@ class AdaptationHook(Hook):
             self.domains,
             [batch for stream in own for batch in stream.remaining_batches()],
             runner.seed,
-            store_root() if self._uses_store(runner) else None,
+            store,
             self.source.dataset,
             workers,
         )
@@ -90,6 +97,7 @@ class AdaptationHook(Hook):
             runner.visualizer.add_scalars,
             keep_scores=bool(self.metrics),
         )
+        self._held.callback(self.playback.close)
         # They get the whole run at its end, with what other ranks and earlier jobs predicted.
         loop.evaluator.metrics = []
 
@@ -97,14 +105,22 @@ class AdaptationHook(Hook):
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         self.playback.record(data_batch['samples'], outputs)
-        for output, label in zip(outputs, data_batch['samples'][:, 2].tolist(), strict=True):
+        for output, (index, row, label) in zip(
+            outputs, data_batch['samples'].tolist(), strict=True
+        ):
             output.set_gt_label(label)
+            if self._drawing:  # Else pictures go by a count, which a resumed run starts anew.
+                output.set_metainfo(dict(img_path=f'{self.domains[index].name}_{row}'))
 
     def after_test_epoch(self, runner: Runner, metrics: Any = None) -> None:
         loop = runner.test_loop
         loop.dataloader, loop.evaluator.metrics = self.source, self.metrics
-        self.ranks.wait()
         metrics.update(self.ranks.share(self._conclude(runner) if self.ranks.rank == 0 else None))
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the work directory, the signals and the loader, however the run ended."""
+        self._held.close()
 
     def _bind(self, runner: Runner, model: Method) -> None:
         """Give the method its classes, and lay out the streams."""
@@ -129,17 +145,33 @@ class AdaptationHook(Hook):
             runner.cfg, model, dataset, self.domains, protocol, checkpoint, **order,
             batch_size=batch_size,
         )  # fmt: skip
-        scores = {'--out or test_evaluator': bool(self.metrics)}
-        self.snapshots = Snapshots(Path(runner.work_dir), self.settings | scores)
+        self.snapshots = Snapshots(Path(runner.work_dir), self.settings, bool(self.metrics))
+        self._drawing = any(isinstance(h, VisualizationHook) and h.enable for h in runner.hooks)
+        if self._drawing and self.ranks.size > 1:
+            warn("Only the images of rank 0's streams are drawn. For all, run one process.")
+
+    def _take_work_dir(self, runner: Runner) -> None:
+        work_dir = Path(runner.work_dir)
+        if changed := differences(self.ranks.share(self.settings), self.settings):
+            raise UserError(
+                f'The ranks disagree: rank 0 has {describe_change(changed)}. '
+                'Give all the same seed, data and weights.'
+            )
+        self.ranks.wait()
+        if self.ranks.rank == 0:
+            self._held.enter_context(workdir.lock(work_dir))
+            self.snapshots.remove_drafts()
+            if not (runner._resume and self.snapshots.paths()):
+                workdir.set_aside(work_dir, checkpoint_path(runner._load_from))
+        self.ranks.wait()
+        workdir.require_shared(work_dir)
 
     def _deal(self, resume: bool) -> list[Stream]:
         if resume:
-            for stream in filter(self.snapshots.exists, self.streams):
-                self.snapshots.load(stream)
+            self.snapshots.resume(self.streams)
             kept = sum(stream.images_done for stream in self.streams)
             info(f'Resuming with {kept:,} images done.')
-        elif self.ranks.rank == 0:
-            self.snapshots.clear()
+        self._was_finished = all(stream.finished for stream in self.streams)
         self.ranks.wait()  # No rank may write a snapshot before all have dealt alike.
 
         hands = deal(self.streams, self.ranks.size)
@@ -153,7 +185,7 @@ class AdaptationHook(Hook):
 
     def _uses_store(self, runner: Runner) -> bool:
         obstacle = store_obstacle(runner.model, self.source.dataset)
-        if any(isinstance(hook, VisualizationHook) and hook.enable for hook in runner.hooks):
+        if self._drawing:
             obstacle = 'pictures are to be drawn'
         if obstacle and self.store_features:
             raise UserError(f'Stored features cannot be used: {obstacle}. Unset store_features.')
@@ -164,6 +196,10 @@ class AdaptationHook(Hook):
         for stream in self.streams:
             if not stream.finished:  # Here, that is. Another rank has finished it.
                 self.snapshots.load(stream)
+            if not stream.finished:
+                raise UserError(f'{self.snapshots.folder} is not up to date. Go on with --resume.')
+        state = self.streams[-1].state or {}
+        model.set_state(state)  # As after one process that was never interrupted.
         columns = join(self.streams)
         record = make_record(
             score_domains(columns, [domain.name for domain in self.domains]),
@@ -174,7 +210,9 @@ class AdaptationHook(Hook):
             stored_images=sum(stream.stored_images for stream in self.streams),
             config=runner.cfg.pretty_text,
         )
-        results.write_results(work_dir, record, columns, model, self.streams[-1].state or {})
+        # Else the record would name this machine, and not the one that did the work.
+        if not (self._was_finished and workdir.has_results(work_dir)):
+            results.write_results(work_dir, record, columns, model, state)
         scalars = results.scalars(record)
         runner.visualizer.add_scalars(scalars, record['images'])
 

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -45,11 +45,38 @@ class Playback:
     def __len__(self) -> int:
         return len(self.loader)
 
+    def __post_init__(self) -> None:
+        self._batches = self._play_all()
+
     def __iter__(self) -> Iterator[Batch]:
+        return self._batches
+
+    def close(self) -> None:
+        """After an error in the loop: end the loader's workers, and give the signals back."""
+        self._batches.close()
+
+    def _play_all(self) -> Generator[Batch, None, None]:
         self._pace = Pace(sum(stream.images_left for stream in self.streams), self.log_seconds)
-        with StopRequest().listening() as stop, closing(self.loader.__iter__()) as batches:
-            for stream in self.streams:
-                yield from self._play(stream, batches, stop)
+        with StopRequest().listening() as stop:
+            with closing(self.loader.__iter__()) as batches:
+                for stream in self.streams:
+                    if not stop.signal:
+                        yield from self._play(stream, batches, stop)
+            self._wait_for_others(stop)
+        if stop.signal:
+            name = signal.Signals(stop.signal).name
+            message = f'Stopped by {name}, with the work saved. Go on with --resume.'
+            raise Stopped(stop.signal, message)
+
+    def _wait_for_others(self, stop: StopRequest) -> None:
+        """Also when stopping: a launcher kills all ranks, saved or not, once the first exits."""
+        if self.ranks.size > 1 and not stop.signal:
+            info('Rank 0 has finished its streams, and waits for the others.')
+        try:
+            self.ranks.wait(stop)
+        except RankDied:
+            if not stop.signal:
+                raise
 
     def _play(self, stream: Stream, batches: Iterator[Batch], stop: StopRequest) -> Iterator[Batch]:
         self.model.restart()
@@ -58,15 +85,18 @@ class Playback:
         self._stream = stream
         self._clock = self._saved_at = time.perf_counter()
         while not stream.finished:
+            batch = next(batches)
+            for message in batch['errors'].values():
+                if stream.position:
+                    self._save(stream)
+                raise UserError(f'{message} Mend or remove it, and run again.')
             if stream.position in stream.resets:
                 self.model.reset()
             self._updates = self.model.updates
-            batch = next(batches)
-            for message in batch['errors'].values():
-                raise UserError(f'{message} Mend or remove it, and run again.')
             stream.stored_images += batch['stored_images']
             yield batch
-            self._save_if_due(stream, stop)
+            if self._save_if_due(stream, stop):
+                return
 
     def record(self, samples: np.ndarray, outputs: Sequence[DataSample]) -> None:
         stream = self._stream
@@ -100,19 +130,18 @@ class Playback:
         if due:
             info(f'{name} at {accuracy:.1f}%: {self._pace.line(self.loader.seconds["data"])}')
 
-    def _save_if_due(self, stream: Stream, stop: StopRequest) -> None:
+    def _save_if_due(self, stream: Stream, stop: StopRequest) -> bool:
+        """Whether to stop here."""
         try:
-            self.ranks.check()
+            self.ranks.check(stop)
         except RankDied:
             self._save(stream)
             raise
-        number = stop.signal
+        stopping = bool(stop.signal)  # Read once: it may come while the snapshot is written.
         overdue = time.perf_counter() - self._saved_at >= self.snapshot_seconds
-        if number or overdue or stream.finished:
+        if stopping or overdue or stream.finished:
             self._save(stream)
-        if number:
-            name = signal.Signals(number).name
-            raise Stopped(number, f'Stopped by {name}, with the work saved. Go on with --resume.')
+        return stopping
 
     def _save(self, stream: Stream) -> None:
         needed = not stream.finished or stream is self.last_stream

@@ -1,5 +1,6 @@
 """Several ranks: starting them, and waiting for each other without end unless one has died."""
 
+import math
 import os
 import subprocess
 import time
@@ -10,37 +11,59 @@ import torch
 import torch.distributed as dist
 from mmengine.dist import get_dist_info
 
-from ..errors import UserError, require_choice
+from ..errors import UserError, first_line, require_choice
+from .stopping import StopRequest
 
+START_PATIENCE = timedelta(minutes=10)  # For every rank to have imported torch.
 PATIENCE = timedelta(days=365)  # One rank may download, or finish days after another.
+STOP_SECONDS = 20  # For the others to save. Slurm and torchrun kill 30 s after their signal.
+POLL_SECONDS = 0.05
 
 
 def start_process_group(launcher: str) -> None:
     """mmengine's own launchers need a GPU, and give every Slurm job the same port."""
     require_choice('launcher', launcher, ['pytorch', 'slurm'])
+    env = os.environ
+    # A batch script has SLURM_PROCID too, but it is no step, and no other task would come.
     needed, tool = (
-        ('SLURM_PROCID', 'slurm_test.sh') if launcher == 'slurm' else ('RANK', 'dist_test.sh')
+        ('SLURM_STEP_ID', 'slurm_test.sh') if launcher == 'slurm' else ('RANK', 'dist_test.sh')
     )
-    if needed not in os.environ:
+    if needed not in env:
         raise UserError(f'--launcher {launcher} found no {needed}. Start it with tools/{tool}.')
     if launcher == 'slurm':
         _read_slurm_environment()
-    if torch.cuda.is_available():
-        # Under --gpus-per-task each rank sees one GPU, whatever its local rank.
-        torch.cuda.set_device(int(os.environ['LOCAL_RANK']) % torch.cuda.device_count())
-    dist.init_process_group('nccl' if torch.cuda.is_available() else 'gloo', timeout=PATIENCE)
+    backend = _take_gpu() if torch.cuda.is_available() else 'gloo'
+    try:
+        dist.init_process_group(backend, timeout=START_PATIENCE)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f'The ranks could not meet at {env.get("MASTER_ADDR")}:{env.get("MASTER_PORT")} '
+            f'({first_line(error)}). Check MASTER_ADDR and MASTER_PORT.'
+        ) from error
+
+
+def _take_gpu() -> str:
+    """Choose this rank's GPU, and return the backend to use."""
+    env, gpus = os.environ, torch.cuda.device_count()
+    # Under --gpus-per-task each rank sees one GPU. mmengine indexes them by LOCAL_RANK too.
+    env['LOCAL_RANK'] = str(int(env.get('LOCAL_RANK', 0)) % gpus)
+    torch.cuda.set_device(int(env['LOCAL_RANK']))
+    # NCCL refuses two ranks on one GPU.
+    return 'gloo' if int(env.get('LOCAL_WORLD_SIZE', 1)) > gpus else 'nccl'
 
 
 def _read_slurm_environment() -> None:
     env = os.environ
     env.update(
-        RANK=env['SLURM_PROCID'], WORLD_SIZE=env['SLURM_NTASKS'], LOCAL_RANK=env['SLURM_LOCALID']
+        RANK=env['SLURM_PROCID'],
+        WORLD_SIZE=env.get('SLURM_STEP_NUM_TASKS') or env['SLURM_NTASKS'],
+        LOCAL_RANK=env['SLURM_LOCALID'],
     )
     if 'MASTER_ADDR' not in env:
         nodes = env.get('SLURM_STEP_NODELIST') or env['SLURM_NODELIST']
         names = subprocess.check_output(['scontrol', 'show', 'hostnames', nodes], text=True)
         env['MASTER_ADDR'] = names.split()[0]
-    step = 16 * int(env['SLURM_JOB_ID']) + int(env.get('SLURM_STEP_ID', 0))
+    step = 16 * int(env['SLURM_JOB_ID']) + int(env['SLURM_STEP_ID'])
     env.setdefault('MASTER_PORT', str(20000 + step % 12000))
 
 
@@ -50,44 +73,63 @@ class RankDied(UserError):
 
 
 class Ranks:
-    """A roll call goes round all the time, and never holds up a rank that is working."""
+    """A roll call goes round all the time, and never holds up a rank that is working.
+
+    Each rank answers whether it is still working, and which signal has asked it to stop. Make
+    this before anything that may fail: until then, a rank's death goes unnoticed.
+    """
 
     def __init__(self) -> None:
         self.rank, self.size = get_dist_info()
         # Not NCCL, which would wait by spinning on the GPU.
-        self._group = dist.new_group(backend='gloo', timeout=PATIENCE) if self.size > 1 else None
-        self._call: Any = None
-        self._waiting = torch.zeros(1)
-
-    def check(self) -> None:
-        """Raise RankDied if one has."""
+        self._group: Any = None
         if self.size > 1:
-            self._answer(waiting=False)
+            self._group = dist.new_group(backend='gloo', timeout=PATIENCE)
+        self._call: Any = None
+        self._answers = torch.zeros(2, dtype=torch.int32)
 
-    def wait(self) -> None:
-        """Until every rank is waiting."""
-        while self.size > 1 and not self._answer(waiting=True):
-            time.sleep(0.05)
+    def check(self, stop: StopRequest | None = None) -> None:
+        """Raise RankDied if one has. Another rank's signal is put in `stop`."""
+        if self.size > 1:
+            self._answer(working=True, stop=stop or StopRequest())
+
+    def wait(self, stop: StopRequest | None = None) -> None:
+        """Until every rank is waiting. After a signal, only for as long as saving may take."""
+        stop, deadline = stop or StopRequest(), math.inf
+        while self.size > 1 and not self._answer(working=False, stop=stop):
+            if stop.signal:
+                deadline = min(deadline, time.monotonic() + STOP_SECONDS)
+            if time.monotonic() > deadline:
+                return
+            time.sleep(POLL_SECONDS)
 
     def share(self, value: Any) -> Any:
-        """Rank 0's value."""
+        """Rank 0's value, once every rank has come this far."""
         box = [value]
         if self.size > 1:
             self.wait()
-            dist.broadcast_object_list(box, group=self._group)
+            try:
+                dist.broadcast_object_list(box, group=self._group)
+            except RuntimeError as error:
+                raise RankDied from error
         return box[0]
 
-    def _answer(self, waiting: bool) -> bool:
+    def _answer(self, working: bool, stop: StopRequest) -> bool:
+        """Whether the last round found no rank working. If not, join the next."""
         if self._call is not None and not self._call.is_completed():
             return False
+        call, self._call = self._call, None
         try:
-            if self._call is not None:
-                self._call.wait()
-                if self._waiting.item() == self.size:
-                    self._call = None
+            if call is not None:
+                call.wait()
+                any_working, number = self._answers.tolist()
+                stop.ask(number)
+                if not any_working:
                     return True
-            self._waiting.fill_(waiting)
-            self._call = dist.all_reduce(self._waiting, group=self._group, async_op=True)
+            self._answers = torch.tensor([working, stop.signal or 0], dtype=torch.int32)
+            self._call = dist.all_reduce(
+                self._answers, dist.ReduceOp.MAX, self._group, async_op=True
+            )
         except RuntimeError as error:
             raise RankDied from error
         return False

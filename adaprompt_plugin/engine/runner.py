@@ -1,8 +1,13 @@
 """The runner: launchers that need no GPU, and the user's mistakes before the long work."""
 
+import errno
+import itertools
 import logging
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -14,14 +19,16 @@ from torch import nn
 from ..backbones.weights import Weights
 from ..datasets.base import classes_of
 from ..errors import UserError, require_count
+from ..files import write_bytes
 from ..methods.state import read_state
 from ..prompts import PromptEnsemble
-from ..registry import BUFFERS, HOOKS, MODELS, RUNNERS, arguments, build, find_class
+from ..registry import BUFFERS, HOOKS, MODELS, RUNNERS, build
 from ..settings import protocol_of, resolve, resolve_dataset
-from .hook import checkpoint_path
-from .ranks import start_process_group
+from .hook import AdaptationHook, checkpoint_path
+from .ranks import Ranks, start_process_group
 
 PREAMBLE = ('\n---', 'Config:', 'Hooks will be executed')
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def check_config(cfg: Any) -> None:
@@ -41,7 +48,7 @@ def check_config(cfg: Any) -> None:
         if seed >= 2**32:
             raise UserError(f'The seed must be below {2**32}.')
     if hook := cfg.get('default_hooks', {}).get('adaptation'):
-        arguments(find_class(HOOKS, hook), {k: v for k, v in hook.items() if k != 'priority'})
+        build(HOOKS, {key: value for key, value in hook.items() if key != 'priority'})
     if checkpoint := checkpoint_path(cfg.get('load_from')):
         read_state(checkpoint)
 
@@ -50,17 +57,39 @@ def check_config(cfg: Any) -> None:
 class StreamRunner(Runner):
     """Gives each rank a whole model of its own: streams share nothing, so there is no DDP."""
 
+    _test_dataloader: Any
+    _numbers = itertools.count(1)
+
+    def __init__(self, *args: Any, experiment_name: str | None = None, **kwargs: Any) -> None:
+        # mmengine would give two runs of the same second one logger and one visualizer.
+        if (number := next(self._numbers)) > 1:
+            config_file = getattr(kwargs.get('cfg'), 'filename', None) or 'run'
+            experiment_name = f'{experiment_name or Path(config_file).stem}_{number}'
+        with self._explain_full_disk():
+            super().__init__(*args, experiment_name=experiment_name, **kwargs)
+
     @classmethod
     def from_cfg(cls, cfg: Any) -> Runner:
         check_config(cfg)
         runner = super().from_cfg(cfg)
-        runner._resume |= int(os.environ.get('SLURM_RESTART_COUNT', 0)) > 0
+        # Slurm starts a requeued job with the same command line.
+        runner._resume = runner._resume or int(os.environ.get('SLURM_RESTART_COUNT', 0)) > 0
         return runner
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         if self.distributed and not dist.is_initialized():
             start_process_group(self.launcher)
-        super().setup_env(env_cfg)
+        self.ranks = Ranks()
+        with warnings.catch_warnings():  # These come on every rank, and too late to take effect.
+            warnings.filterwarnings('ignore', 'Setting (OMP|MKL)_NUM_THREADS')
+            super().setup_env(env_cfg)
+
+    def dump_config(self) -> None:
+        """As mmengine's, but whole or not at all, and never over the config that was given."""
+        given = Path(self.cfg.filename or f'{self.timestamp}.py')
+        path = Path(self.work_dir, given.name)
+        if self.rank == 0 and path.resolve() != given.resolve():
+            write_bytes(path, self.cfg.dump().encode())
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
@@ -89,17 +118,36 @@ class StreamRunner(Runner):
 
     def test(self) -> dict[str, Any]:
         try:
-            return super().test()
+            with self._explain_full_disk():
+                return super().test()
         finally:
-            self.visualizer.close()
+            for hook in self.hooks:
+                if isinstance(hook, AdaptationHook):
+                    hook.release()
+            with suppress(OSError):  # On a full disk, which the run's own error tells of.
+                self.visualizer.close()
             _close_files(self.logger)
+
+    @contextmanager
+    def _explain_full_disk(self) -> Iterator[None]:
+        """mmengine's logs may meet it first, and their error names no file."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            raise UserError(
+                f'Cannot write {error.filename or f"in {self.work_dir}"}: {error.strerror}. '
+                'Make room or choose another place; what was saved before is intact.'
+            ) from error
 
 
 def _close_files(logger: MMLogger) -> None:
     """A sweep makes hundreds of runners. A later message opens the file again."""
     for handler in logger.handlers:
         if isinstance(handler, logging.FileHandler):
-            handler.close()
+            with suppress(OSError):
+                handler.close()
 
 
 def _is_news(record: logging.LogRecord) -> bool:

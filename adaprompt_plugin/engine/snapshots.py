@@ -1,25 +1,39 @@
 """One file for each stream, from which a run resumes. A finished stream's is its result."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..errors import UserError
+from ..errors import UserError, abridge
 from ..files import read_tensors, write_tensors
 from ..settings import Settings, differences
 from .streams import Stream
+from .workdir import SNAPSHOTS
 
 KIND, FORMAT = 'snapshot', 1
 
 
-class Snapshots:
-    def __init__(self, work_dir: Path, settings: Settings) -> None:
-        self.folder = work_dir / 'snapshots'
-        self.settings = settings
+def describe_change(changed: dict[str, tuple[Any, Any]]) -> str:
+    (key, (then, now)), *others = changed.items()
+    rest = f' (and other {abridge((name for name, _ in others), 3)})' if others else ''
+    return f'{key}={then!r:.80}, not {now!r:.80}{rest}'
 
-    def clear(self) -> None:
-        for path in [*self.folder.glob('stream-*.pth'), *self.folder.glob('.*.part')]:
+
+class Snapshots:
+    def __init__(self, work_dir: Path, settings: Settings, keep_scores: bool = False) -> None:
+        self.folder = work_dir / SNAPSHOTS
+        self.settings, self.keep_scores = settings, keep_scores
+
+    def paths(self) -> list[Path]:
+        # A listing, since NFS remembers for a while that a name was not there.
+        return sorted(self.folder.glob('stream-*.pth'))
+
+    def remove_drafts(self) -> None:
+        """What a run left that was killed while it wrote."""
+        for path in self.folder.glob('.*.part'):
             path.unlink()
 
     def save(self, stream: Stream) -> None:
@@ -36,28 +50,42 @@ class Snapshots:
         )
         write_tensors(self._path(stream), snapshot)
 
-    def exists(self, stream: Stream) -> bool:
-        return self._path(stream).exists()
+    def resume(self, streams: Sequence[Stream]) -> None:
+        by_path = {self._path(stream): stream for stream in streams}
+        for path in self.paths():
+            if path in by_path:
+                self.load(by_path[path])
+            else:
+                self._read(path)  # Of a run with more streams, so its settings are refused.
 
     def load(self, stream: Stream) -> None:
-        path = self._path(stream)
+        snapshot = self._read(self._path(stream))
+        for key in ('position', 'state', 'peak_memory', 'stored_images'):
+            setattr(stream, key, snapshot[key])
+        for name, done in snapshot['columns'].items():
+            if name != 'scores' or self.keep_scores:
+                room = [(0, stream.images_left)] + [(0, 0)] * (done.ndim - 1)
+                stream.columns[name] = np.pad(done.numpy(), room)
+
+    def _read(self, path: Path) -> dict[str, Any]:
         try:
             snapshot = read_tensors(path, KIND, FORMAT)
         except UserError as error:
             raise UserError(
                 f'Cannot use the snapshot {path}: it is missing, damaged or of a later release. '
-                'Remove it and pass --resume to repeat that stream. All ranks must share the folder.'
+                'Remove it and pass --resume to repeat that stream.'
             ) from error
-        for key, (then, now) in differences(snapshot['settings'], self.settings).items():
+        if changed := differences(snapshot['settings'], self.settings):
             raise UserError(
-                f'Cannot resume: {path} was made with {key}={then!r:.80}, not {now!r:.80}. '
+                f'Cannot resume: {path} was made with {describe_change(changed)}. '
                 'Put that back, or choose another --work-dir.'
             )
-        for key in ('position', 'state', 'peak_memory', 'stored_images'):
-            setattr(stream, key, snapshot[key])
-        for name, done in snapshot['columns'].items():
-            room = [(0, stream.images_left)] + [(0, 0)] * (done.ndim - 1)
-            stream.columns[name] = np.pad(done.numpy(), room)
+        if self.keep_scores and snapshot['position'] and 'scores' not in snapshot['columns']:
+            raise UserError(
+                f"Cannot resume: {path} lacks the scores that --out's predictions and "
+                'test_evaluator need. Leave those out, or run without --resume.'
+            )
+        return snapshot
 
     def _path(self, stream: Stream) -> Path:
         return self.folder / f'stream-{stream.number:03d}.pth'

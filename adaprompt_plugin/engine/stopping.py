@@ -18,12 +18,20 @@ class Stopped(SystemExit):
         self.signal = number
         self.message = message
 
+    def __reduce__(self) -> tuple[type, tuple[int, str]]:
+        return type(self), (self.signal, self.message)
+
 
 class StopRequest:
     """`signal` is the first that came while `listening`. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self._interrupted = False
+
+    def ask(self, number: int) -> None:
+        if number and not self.signal:
+            self.signal = number
 
     @contextmanager
     def listening(self) -> Iterator['StopRequest']:
@@ -33,9 +41,11 @@ class StopRequest:
             yield self
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler)
+                signal.signal(number, handler or signal.SIG_DFL)  # None: set outside Python.
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
-        if number == self.signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.signal = self.signal or number
+        if number == signal.SIGINT:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted = True
+        self.ask(number)
