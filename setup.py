@@ -52,6 +52,7 @@ setup(
         hf=['transformers'],
         test=[
             'hypothesis',
+            'markdown-it-py',
             'playwright',
             'pytest',
             'pytest-xdist',

@@ -12,6 +12,7 @@ CLUSTER_FLAGS = ('partition', 'gpus', 'cpus', 'time', 'mem', 'at_once')
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_options(parser)
     add = parser.add_argument
+    add('--methods', nargs='+', metavar='NAME', help='only these, as the experiment names them')
     add('--seeds', nargs='+', type=int, metavar='SEED', help="in the place of the experiment's")
     add('--work-dir', help='for the runs and the report (default: work_dirs/<experiment name>)')
     add('--dry-run', action='store_true', help='count the work, and change nothing')
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
         require_count('--workers', args.workers)
     cluster = Cluster(**requests) if args.slurm and not args.dry_run else None
     experiment = Experiment.read(args.experiment, args.seeds, run_options(args))
+    if args.methods:
+        experiment.keep_methods(args.methods)
     folder = Path(args.work_dir or f'work_dirs/{experiment.path.stem}')
     sweep = Sweep(experiment, folder, args.only, fetch=not args.dry_run)
     print(sweep.describe_work(), flush=True)

@@ -123,6 +123,7 @@ def test_a_stream_runs_from_one_fresh_start_to_the_next(sweep):
 def test_a_dry_run_counts_and_changes_nothing(sweep):
     outcome = sweep(EXPERIMENT, '--dry-run', '--limit', 10)
     assert outcome.out.splitlines()[-1].split()[-3:] == ['8', '8', '80']
+    assert to_do(sweep(EXPERIMENT, '--dry-run', '--methods', 'Ours')) == 4
     assert not Path('out').exists()
 
 
@@ -195,6 +196,7 @@ conditions = [dict(severity=3), dict(severity=5), dict(dataset='cifar100c', corr
         ("parts = {'../up': dict(methods={})}", [], 'names files'),
         (EXPERIMENT, ['--only', 'result'], "Did you mean 'results'?"),
         (EXPERIMENT, ['--cfg-options', 'model.views=4'], 'No method here has'),
+        (EXPERIMENT, ['--methods', 'ours'], "Did you mean 'Ours'?"),
         (EXPERIMENT, ['--partition', 'gpu'], 'need --slurm'),
         (EXPERIMENT, ['--workers', 0], '--workers must be'),
     ],

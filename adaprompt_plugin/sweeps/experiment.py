@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,16 @@ class Experiment:
             require_count('A seed', seed, least=0)
         built = {str(key): Part(**arguments(Part, part)) for key, part in parts.items()}
         return cls(path, built, list(dict.fromkeys(seeds)), flags)
+
+    def keep_methods(self, names: Sequence[str]) -> None:
+        known = dict.fromkeys(name for part in self.parts.values() for name in part.methods)
+        for name in names:
+            require_choice('method', name, known)
+        self.parts = {
+            key: replace(part, methods=kept)
+            for key, part in self.parts.items()
+            if (kept := {name: run for name, run in part.methods.items() if name in names})
+        }
 
     def cells(self, only: Sequence[str] | None = None) -> dict[str, list[Cell]]:
         for name in only or ():

@@ -70,9 +70,10 @@ class Planner:
             cfg.setdefault('randomness', {})['seed'] = seed
             encoder = [shared['backbone'], shared['amp']]
             limit = shared['protocol']['limit']
+            words = [*label.split(', '), *chosen.get('corruptions', []), f'seed {seed}']
             self.units[key] = PlannedUnit(
                 self.folder / key,
-                ', '.join(filter(None, [label, corruption, f'seed {seed}'])),
+                ', '.join(dict.fromkeys(words)),
                 cfg,
                 features=digest([encoder, images]) if _stores_features(cfg, shared) else None,
                 domains=len(names),

@@ -1,5 +1,6 @@
 """A sweep: plan the units, fetch what they need, and run those that are not done."""
 
+import sys
 import time
 from collections.abc import Sequence
 from itertools import count
@@ -10,7 +11,6 @@ from ..errors import UserError
 from ..evaluation.record import read_record
 from ..evaluation.table import text_table
 from ..files import digest
-from ..log import info, warn
 from ..registry import MODELS, build
 from ..settings import plain
 from . import slurm
@@ -83,7 +83,7 @@ class Sweep:
         total, turn = sum(map(len, groups)), count(1)
 
         def ended(unit: PlannedUnit, warnings: list[str]) -> None:
-            info(f'[{next(turn):,}/{total:,}] {unit.label}: {_outcome(unit)}')
+            _say(f'[{next(turn):,}/{total:,}] {unit.label}: {_outcome(unit)}')
             self._warn_once(warnings)
 
         if groups:
@@ -94,7 +94,7 @@ class Sweep:
             return
         jobs = slurm.submit(groups, cluster, self.folder / 'slurm')
         array = jobs[0].job_id.split('_')[0]
-        info(f'Submitted {len(jobs):,} tasks as job {array}. See: adaprompt status {self.folder}')
+        _say(f'Submitted {len(jobs):,} tasks as job {array}. See: adaprompt status {self.folder}')
         while wait and slurm.in_queue(array):
             time.sleep(POLL_SECONDS)
 
@@ -116,7 +116,12 @@ class Sweep:
         for message in messages:
             if message not in self._warned:
                 self._warned.add(message)
-                warn(message)
+                _say(f'Warning: {message}')
+
+
+def _say(line: str) -> None:
+    sys.stdout.write(f'{line}\n')  # In one piece, since each worker's thread speaks.
+    sys.stdout.flush()
 
 
 def _fault_of(backbone: dict[str, Any]) -> str | None:

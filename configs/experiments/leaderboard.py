@@ -13,13 +13,15 @@ frozen = {
 costly = {
     'Tent': dict(config='tent_cifar10c', limit=2000),
     'CLIPTTA': dict(config='cliptta_cifar10c', limit=1000),
-    'ZERO': dict(config='zero_cifar10c', limit=500),
-    'TPT': dict(config='tpt_cifar10c', limit=500),
-    'TPT-Continual': dict(config='tpt_continual_cifar10c', limit=500),
+    'ZERO': dict(config='zero_cifar10c', limit=250),
+    'TPT': dict(config='tpt_cifar10c', limit=250),
+    'TPT-Continual': dict(config='tpt_continual_cifar10c', limit=250),
 }
+whole = ['reset', 'continual', 'mixed', 'class_sorted', 'dirichlet', 'few_classes']
 protocols = [
-    *('reset', 'continual', 'gradual', 'mixed'),
-    *('class_sorted', 'dirichlet', 'few_classes', 'batch_size_1'),
+    *(dict(protocol=name) for name in whole),
+    dict(protocol='gradual', limit=500),  # At each of its nine steps.
+    dict(protocol='batch_size_1', limit=1000),
 ]
 
 parts = dict(
@@ -27,7 +29,7 @@ parts = dict(
         title='Methods by protocols',
         methods={**frozen, **costly},
         baseline=zeroshot,
-        conditions=[dict(protocol=name) for name in protocols],
+        conditions=protocols,
         show=['gain', 'summary', 'calibration', 'class_accuracy', 'worst_domain'],
     ),
     cost=dict(
