@@ -33,6 +33,7 @@ def run_the_manuals_example():
     [
         ('adaprompt', dict(buffer=dict(capacity=8, threshold=0.2))),
         ('adaprompt_released', dict(buffer=dict(capacity=8, threshold=0.2))),
+        ('adaprompt_plus', dict(buffer=dict(capacity=8, threshold=0.2))),
         ('tpt_continual', dict(views=4, keep=0.5)),
         ('zeroshot', dict(prompts=dict(templates=['a photo of a {}.', 'a sketch of a {}.']))),
     ],
