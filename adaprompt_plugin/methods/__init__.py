@@ -1,4 +1,5 @@
 from .adaprompt import AdaPrompt
+from .adaprompt_plus import AdaPromptPlus
 from .base import Method
 from .cliptta import CLIPTTA
 from .tda import TDA
@@ -7,4 +8,14 @@ from .tpt import TPT
 from .zero import ZERO
 from .zeroshot import ZeroShot
 
-__all__ = ['CLIPTTA', 'TDA', 'TPT', 'ZERO', 'AdaPrompt', 'Method', 'Tent', 'ZeroShot']
+__all__ = [
+    'CLIPTTA',
+    'TDA',
+    'TPT',
+    'ZERO',
+    'AdaPrompt',
+    'AdaPromptPlus',
+    'Method',
+    'Tent',
+    'ZeroShot',
+]

@@ -1,0 +1,12 @@
+# This project's own method, not the paper's: see docs/adaprompt_plus.md.
+_base_ = 'adaprompt.py'
+
+model = dict(
+    type='AdaPromptPlus',
+    class_prior='detect',
+    discriminant=5.0,
+    calibrate=True,
+    local_prior=True,
+    memory=4096,
+    interval=64,
+)
