@@ -12,7 +12,7 @@ from .adaprompt import AdaPrompt
 from .base import Cfg, Classifier
 
 FEWEST = 8  # Images between two updates, at the start of a stream.
-HALF_TRUST = 16  # Images at which the corrections have half their strength.
+HALF_TRUST = 64  # Images at which the corrections have half their strength.
 FULL_SKEW = 0.125  # The predicted classes' relative spread at which a stream counts as skewed.
 MOST_BIAS = 0.5  # A constant share from which on no offset is put down to bias.
 SPREAD_POWER = 6  # On a skewed stream, a class's prior is its spread to this power.
@@ -49,7 +49,7 @@ class AdaPromptPlus(AdaPrompt):
         require_number('discriminant', discriminant)
         require_flags(calibrate=calibrate, local_prior=local_prior)
         require_count('interval', interval, FEWEST)
-        require_count('memory', memory, interval)
+        require_count('memory', memory, 2 * interval)
         super().__init__(backbone, **kwargs)
         self.class_prior, self.discriminant = class_prior, discriminant
         self.calibrate, self.local_prior = calibrate, local_prior
