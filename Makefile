@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-slow test-all lint
 
 install: .venv/installed
 
@@ -17,8 +17,10 @@ demo: install
 test: install
 	$(PYTEST) -m "not slow"
 
-test-all: install
-	$(PYTEST)
+test-slow: install
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,118 @@
+"""Every command and example of the README and docs, with stand-ins for the weights and data.
+
+test_cluster_page.py and test_extending.py run their own pages.
+"""
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from photos import write_photos
+from small import REPOSITORY, write_cifar_c
+from trees import write_imagenet_r, write_tiny_imagenet_c
+
+PAGES = [REPOSITORY / 'README.md', *sorted(REPOSITORY.glob('docs/*.md'))]
+RUN_HERE = [page for page in PAGES if page.stem not in ('cluster', 'extending')]
+BLOCK = re.compile(r'(?:`(\w+\.py)`:\n\n)?```(bash|python)\n(.*?)```', re.DOTALL)
+RUN_BY_CI = {'make demo': 'run', 'make test': 'run', 'pip install .': 'packaging'}
+
+
+@pytest.fixture
+def checkout(adaprompt, fitted_clip, monkeypatch):
+    """A folder like a user's, whose shipped configs name a small model and never download."""
+    configs = shutil.copytree(REPOSITORY / 'configs', Path('configs').absolute())
+    for base in configs.glob('_base_/backbones/*.py'):
+        base.write_text(f"backbone = dict(type='OpenCLIP', name={fitted_clip!r}, pretrained=None)")
+    spec = importlib.util.spec_from_file_location(
+        'adaprompt_plugin.configs', configs / '__init__.py'
+    )
+    monkeypatch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
+    monkeypatch.setattr('adaprompt_plugin.datasets.download._download', None)
+
+    data = Path('data')
+    write_cifar_c(data / 'CIFAR-10-C', ['fog'])
+    write_cifar_c(data / 'CIFAR-100-C', ['fog'], classes=100)
+    write_tiny_imagenet_c(data)
+    write_imagenet_r(data)
+    photos = write_photos('photos', classes=['cat', 'dog'])
+    Path('classes.txt').write_text('cat\ndog\n')
+    Path('labels.csv').write_text(
+        'path,label\n' + ''.join(f'{p},{Path(p).parent.name}\n' for p in photos)
+    )
+
+
+def cut_down(command, arguments, backbone):
+    """The flags that put stand-ins in the place of what a command names."""
+    flags = ['--backbone', backbone] if '--backbone' in arguments or command == 'benchmark' else []
+    if command == 'benchmark':
+        return [*flags, '--only', 'classes', '--classes', 10, '--rounds', 1, '--batches', 1]
+    if command not in ('test', 'sweep'):
+        return flags
+    flags += ['--data-root', 'data', '--limit', 2]
+    if command == 'sweep' or not re.search(r'imagenet_[^c]', ' '.join(arguments)):
+        flags += ['--corruptions', 'fog']
+    if command == 'sweep':
+        flags += ['--seeds', 0]
+        # test_paper.py runs these two whole.
+        if arguments[0] in ('paper', 'leaderboard') and '--methods' not in arguments:
+            flags += ['--methods', 'AdaPrompt', 'a noisy picture of a'][
+                : 2 + ('figure1' in arguments)
+            ]
+    return flags
+
+
+def run_line(line, adaprompt, backbone):
+    words = shlex.split(line, comments=True)
+    if (plain := ' '.join(words)) in RUN_BY_CI:
+        step = plain if words[0] == 'make' else '"$pip" install'
+        assert step in (REPOSITORY / '.ci' / RUN_BY_CI[plain]).read_text()
+        return
+    if tool := re.fullmatch(r'(?:\.venv/bin/)?python tools/(\w+)\.py', ' '.join(words[:2])):
+        assert (REPOSITORY / words[1]).is_file()
+        words = ['adaprompt', tool[1], *words[2:]]
+    program, command, *arguments = words
+    assert program == 'adaprompt', f'No stand-in for: {line}'
+    outcome = adaprompt(command, *arguments, *cut_down(command, arguments, backbone))
+    assert outcome.status == 0, f'{line}\n{outcome.err}'
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('page', RUN_HERE, ids=lambda page: page.name)
+def test_the_page_runs_from_top_to_bottom(page, checkout, adaprompt, fitted_clip):
+    for file_name, language, code in BLOCK.findall(page.read_text('utf-8')):
+        if file_name:
+            Path(file_name).write_text(code)
+        elif language == 'python':
+            exec(code, {})
+        elif 'configs/demo.py' in code:  # It needs no stand-ins, so a shell can have it as it is.
+            path = f'{Path(sys.executable).parent}:{os.environ["PATH"]}'
+            subprocess.run(['bash', '-ec', code], check=True, env=dict(os.environ, PATH=path))
+        else:
+            for line in filter(str.strip, code.replace('\\\n', ' ').splitlines()):
+                run_line(line, adaprompt, fitted_clip)
+
+
+@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in re.findall(
+        r'\]\((?!https?:)([^)#]*)(#([^)]+))?\)', page.read_text('utf-8')
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r'^#+ (.*)', path.read_text('utf-8'), re.MULTILINE)
+            assert anchor in [re.sub(r'[^\w -]', '', h).lower().replace(' ', '-') for h in headings]
+
+
+def test_help_does_not_load_torch():
+    """Loading it takes seconds."""
+    command = [sys.executable, '-X', 'importtime', '-m', 'adaprompt_cli', 'predict', '--help']
+    helped = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert '--classes' in helped.stdout and 'adaprompt_cli' in helped.stderr
+    assert not re.search(r'torch|mmengine|numpy', helped.stderr)
