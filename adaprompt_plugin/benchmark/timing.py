@@ -47,6 +47,8 @@ class Stopwatch(Hook):
         self.chunks, self.bare_images = chunks, bare_images
         self.timing = Timing(bare={dtype: [] for dtype in chunks})
         self.spent: Counter[str] = Counter()
+        self.counted: Counter[str] = Counter()
+        self.started = 0.0
 
     def after_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         """Batch 0 is a warm-up."""

@@ -61,7 +61,7 @@ class BatchLoader:
                 self.reader.store.flush()
 
     def _read(self) -> Generator[Batch, None, None]:
-        loader = DataLoader(
+        loader: DataLoader[Batch] = DataLoader(
             self.reader,  # type: ignore[arg-type]
             batch_size=None,
             sampler=self.batches,

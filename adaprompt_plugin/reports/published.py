@@ -30,7 +30,7 @@ def published(cell: Cell, column: str = 'mean') -> float | None:
     method, backbone = cell.method.removesuffix(RELEASED), settings['backbone']['name']
     row = method, backbone_title(backbone), dataset['type'], dataset.get('severity', 0)
     figure = _figures()[column].get(row) if column in _figures() else None
-    return None if pd.isna(figure) else float(figure)
+    return None if figure is None or pd.isna(figure) else float(figure)
 
 
 def _as_in_the_paper(record: Record) -> bool:

@@ -119,7 +119,7 @@ class Experiment:
                 continue
             seen.add(label)
             for name, method in part.methods.items():
-                images = {key: method[key] for key in ('limit', 'corruptions') if key in method}
+                images = {key: method[key] for key in method.keys() & {'limit', 'corruptions'}}
                 baseline = part.baseline and self._load(_merge(part.baseline, images, condition))
                 yield Cell(
                     str(name), label, self._load(_merge(method, condition)), baseline or None

@@ -44,7 +44,7 @@ class Planner:
         """For each seed, the keys of the units that make up that run."""
         check_config(cfg)
         shared, data = self._settings(cfg), self._open(cfg)
-        streams = _independent_corruptions(cfg, shared) or [None]
+        streams: Sequence[str | None] = _independent_corruptions(cfg, shared) or (None,)
         values = cfg.to_dict()
         return [
             [self._unit(values, shared, data, seed, name, label) for name in streams]

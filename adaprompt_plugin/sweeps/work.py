@@ -31,7 +31,7 @@ LOCK_SECONDS = 2  # Longer than a look at its state holds a unit's lock.
 class UnitRunner(StreamRunner):
     """Keeps the backbone for the next unit, since loading it can take longer than a stream."""
 
-    kept: dict[str, nn.Module] = {}
+    kept: dict[str, Any] = {}
     warnings = BufferingHandler(capacity=1000)
     warnings.setLevel(logging.WARNING)
 
