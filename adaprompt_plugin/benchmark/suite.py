@@ -87,7 +87,7 @@ class Suite:
 
     def _against_bare(self, workload: Workload) -> list[tuple[Any, ...]]:
         timing = self._time(workload)
-        shares = [*timing.shares.values(), 1 - sum(timing.shares.values())]
+        shares = [*timing.shares, 1 - sum(timing.shares)]
         return [
             (
                 workload.method,

@@ -5,13 +5,13 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from mmengine.device import get_device
 from mmengine.hooks import Hook
@@ -35,7 +35,7 @@ class Timing:
 
     ours: list[float] = field(default_factory=list)
     bare: dict[torch.dtype | None, list[float]] = field(default_factory=dict)
-    shares: dict[str, float] = field(default_factory=dict)  # Of our time.
+    shares: list[float] = field(default_factory=list)  # Of our time: data, and encoding.
     peak_memory: int = 0
 
 
@@ -46,24 +46,25 @@ class Stopwatch(Hook):
         self.batches, self.lead_in = batches, lead_in
         self.chunks, self.bare_images = chunks, bare_images
         self.timing = Timing(bare={dtype: [] for dtype in chunks})
-        self.spent: Counter[str] = Counter()
-        self.counted: Counter[str] = Counter()
-        self.started = 0.0
+        self.spent, self.started = np.zeros(3), np.zeros(3)  # In all, on data, and on encoding.
 
     def after_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         """Batch 0 is a warm-up."""
         backbone, period = runner.model.backbone, self.lead_in + self.batches
         counters = runner.test_loop.dataloader.loader.seconds
+
+        def clocks() -> np.ndarray:
+            return np.array([now(backbone.device), counters['data'], counters['encode']])
+
         if batch_idx and batch_idx % period == 0:
-            seconds = now(backbone.device) - self.started
-            self.timing.ours.append(seconds / (self.batches * BATCH))
-            self.spent.update(Counter(counters) - self.counted + Counter(all=seconds))
+            seconds = clocks() - self.started
+            self.spent += seconds
+            self.timing.ours.append(seconds[0] / (self.batches * BATCH))
             for dtype, chunk in self.chunks.items():
                 bare = bare_seconds(backbone, dtype, chunk, self.bare_images)
                 self.timing.bare[dtype].append(bare)
         if batch_idx % period == self.lead_in:
-            self.counted = Counter(counters)
-            self.started = now(backbone.device)
+            self.started = clocks()
 
 
 def in_new_process(function: Callable[..., Result], *args: Any) -> Result:
@@ -96,7 +97,7 @@ def time_rounds(workload: Workload, chunks: Chunks, rounds: int, batches: int) -
     if workload.stored and record['stored_images'] < BATCH * rounds * own:
         raise RuntimeError('The store did not serve the images, so this would time something else.')
     timing, spent = stopwatch.timing, stopwatch.spent
-    timing.shares = {key: spent[key] / spent['all'] for key in ('data', 'encode')}
+    timing.shares = list(spent[1:] / spent[0])
     timing.peak_memory = record['peak_memory']
     return timing
 
