@@ -1,6 +1,7 @@
 """Real parts, made small: an open_clip model, a benchmark's files, and the command itself."""
 
 import itertools
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 import torch
 from huggingface_hub import constants as hub
 from hypothesis import settings
+from mmengine.logging import MMLogger
+from mmengine.registry import DefaultScope
 from small import Outcome, read_results, write_cifar_c, write_clip, write_fitted_clip
 
 from adaprompt_cli import main
@@ -23,6 +26,7 @@ def pytest_configure():
     # Predictions are identical only at the same thread count, here and in child processes.
     os.environ['OMP_NUM_THREADS'] = '1'
     torch.set_num_threads(1)
+    os.environ['NVIDIA_TF32_OVERRIDE'] = '0'  # Runs on a GPU are compared with the CPU's values.
 
 
 @pytest.fixture(scope='session', autouse=True)
@@ -39,6 +43,12 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp('cache')
     monkeypatch.setenv('ADAPROMPT_CACHE', str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _own_default_scope(monkeypatch):
+    """The scope that a test or its runner sets ends with the test."""
+    monkeypatch.setattr(DefaultScope, '_instance_dict', DefaultScope._instance_dict.copy())
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +120,17 @@ def run(adaprompt, fitted_clip, data_root):
         return dict(read_results(work_dir), out=outcome.out, work_dir=Path(work_dir))
 
     return run
+
+
+@pytest.fixture
+def warned():
+    """The warnings that are logged outside a run. Its logger outlives pytest's capture."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = MMLogger.get_current_instance()
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
 
 
 @pytest.fixture

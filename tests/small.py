@@ -39,6 +39,7 @@ class Outcome(NamedTuple):
 def write_clip(folder, seed=0, **model_cfg):
     """Save an open_clip model with seeded weights, and return its `local-dir:` name."""
     cfg = dict(dict(embed_dim=DIM, vision_cfg=VISION, text_cfg=TEXT), **model_cfg)
+    cfg = {key: value for key, value in cfg.items() if value is not None}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / 'open_clip_config.json').write_text(json.dumps(dict(model_cfg=cfg)))
     name = f'local-dir:{folder}'

@@ -109,11 +109,12 @@ def test_a_hub_model_that_cannot_be_fetched_gets_advice(offline_hub):
         OpenCLIP('hf-hub:some/model')
 
 
-def test_a_file_of_weights_gets_a_warning_under_a_gelu_name(small_vit_b16, tiny_clip, capfd):
+def test_a_file_of_weights_gets_a_warning_under_a_gelu_name(small_vit_b16, tiny_clip, warned):
     path = str(folder_of(tiny_clip) / WEIGHTS)
     assert OpenCLIP('ViT-B-16-quickgelu', path).identity['activation'] == 'QuickGELU'
-    assert 'GELU' not in capfd.readouterr().out
+    assert not warned
     assert torch.equal(OpenCLIP('ViT-B-16', path)(PIXELS), OpenCLIP(tiny_clip)(PIXELS))
+    assert warned == ["ViT-B-16 runs with GELU. OpenAI's weights need ViT-B-16-quickgelu."]
 
 
 def test_state_is_refused_under_another_activation_or_other_weights(tiny_clip, tmp_path):
@@ -167,15 +168,13 @@ def test_a_model_built_in_inference_mode_adapts(tiny_clip):
 
 
 @pytest.mark.parametrize('capable', [True, False])
-def test_amp_is_bfloat16_only_on_a_cpu_that_has_it(tiny_clip, monkeypatch, capable):
+def test_amp_is_bfloat16_only_on_a_cpu_that_has_it(tiny_clip, monkeypatch, warned, capable):
     monkeypatch.setattr('adaprompt_plugin.backbones.open_clip.cpu_has_bfloat16', lambda: capable)
-    notices = []
-    monkeypatch.setattr('adaprompt_plugin.backbones.open_clip.warn', notices.append)
     backbone = OpenCLIP(tiny_clip)
     exact, key = backbone(PIXELS), backbone.feature_key()
     backbone.set_amp(True)
     assert backbone.precision == ('bfloat16' if capable else 'float32')
-    assert len(notices) == (not capable)
+    assert len(warned) == (not capable)
     assert (backbone.feature_key() != key) == (not backbone(PIXELS).equal(exact)) == capable
     torch.testing.assert_close(backbone(PIXELS), exact, atol=0.1, rtol=0)
 
@@ -212,3 +211,10 @@ def test_running_out_of_memory_names_the_setting_to_lower(tiny_clip, config, tow
     with pytest.raises(UserError, match=f'Out of memory. Lower {setting}'):
         model.step(PIXELS if model.tunes_image_tower else model.backbone(PIXELS))
         model.set_classes(['fog', 'snow'])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif('naflexclap_mediumd' not in open_clip.list_models(), reason='no audio models')
+def test_a_model_of_sound_is_refused_by_name(offline_hub):
+    with pytest.raises(UserError, match=r'\(CLAP\) does not compare images with texts'):
+        OpenCLIP('naflexclap_mediumd')

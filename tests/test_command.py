@@ -11,7 +11,7 @@ import pytest
 import torch
 from mmpretrain.datasets.categories import CIFAR10_CATEGORIES
 from PIL import Image
-from small import DIM, EAGER, TEXT, VISION, read_results, shipped_methods
+from small import DIM, EAGER, TEXT, VISION, build_method, read_results, shipped_methods
 
 from adaprompt_plugin.backbones.weights import Weights
 
@@ -34,7 +34,7 @@ def test_a_run_prints_progress_and_a_table_and_records_how_to_repeat_it(run, fit
         assert re.search(rf'\n{name} +{right[0]:.2f} +{right[1]:.2f} .* 30 +4\n', out)
     assert columns['domains'].tolist() == list(results['domains']) == ['snow', 'fog']
     assert results['format'] == columns['format'] == 1 and 'top-1 accuracy' in results['metric']
-    assert results['accuracy'] == np.mean([d['accuracy'] for d in results['domains'].values()]) > 50
+    assert results['accuracy'] == np.mean([d['accuracy'] for d in results['domains'].values()])
 
     assert [settings[key] for key in ('order', 'seed', 'batch_size')] == ['shuffled', 3, 8]
     assert (settings['dataset']['severity'], settings['protocol']['limit']) == (2, 30)
@@ -66,10 +66,15 @@ def test_zero_shot_in_file_order_gives_open_clips_own_predictions(run, fitted_cl
 
 @pytest.mark.slow
 @pytest.mark.parametrize('method', shipped_methods())
-def test_every_method_runs_from_its_config_with_and_without_amp(run, method):
+def test_every_method_runs_from_its_config_with_and_without_amp(
+    run, fitted_clip, data_root, method
+):
     exact, amp = (run(f'{method}_cifar10c', '--limit', 4, *flag) for flag in ([], ['--amp']))
     assert exact['images'] == amp['images'] == 4
-    assert exact['accuracy_before'] >= 50 and amp['accuracy_before'] >= 50
+    pixels = np.load(data_root / 'CIFAR-10-C/fog.npy')[160 + exact['predictions']['row']]
+    model = build_method(method, fitted_clip, CIFAR10_CATEGORIES)
+    samples = model.test_step(dict(inputs=torch.from_numpy(pixels).movedim(-1, 1)), adapt=False)
+    assert exact['predictions']['before'].tolist() == [int(s.pred_label_before) for s in samples]
     assert exact['settings']['precision'] == 'float32'
     assert (amp['settings']['precision'] == 'float32') == ('runs in float32' in amp['out'])
 

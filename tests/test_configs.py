@@ -6,13 +6,13 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import mmpretrain
 import numpy as np
 import pytest
 import torch
-from mmengine.config import Config
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 from small import EAGER, read_results, shipped_methods
@@ -20,8 +20,9 @@ from small import EAGER, read_results, shipped_methods
 from adaprompt_plugin.apis.testing import run_test
 from adaprompt_plugin.backbones.weights import Weights
 from adaprompt_plugin.config import load_config, read_config, shipped
+from adaprompt_plugin.engine import AdaptationHook
 from adaprompt_plugin.engine.runner import check_config
-from adaprompt_plugin.registry import MODELS
+from adaprompt_plugin.registry import DATASETS, MODELS, build
 
 STOCK_TOOLS = Path(mmpretrain.__file__).parent / '.mim/tools'
 
@@ -103,13 +104,18 @@ from adaprompt_plugin.prompts import PromptEnsemble
     assert outcomes[0] == outcomes[1] == outcomes[2]
 
 
-def test_a_plain_build_works_under_any_scope_without_a_warning(cfg, recwarn, capfd):
-    for scope in (None, 'mmpretrain'):
-        with DefaultScope.overwrite_default_scope(scope):
-            model = MODELS.build(cfg.model)
+@pytest.mark.parametrize(
+    ('scope', 'builder'),
+    # Under a foreign scope, mmengine's `MODELS.build` looks in that scope's registry.
+    [(None, MODELS.build), ('mmpretrain', MODELS.build), ('mmengine', partial(build, MODELS))],
+)
+def test_a_model_builds_without_a_runner_or_a_warning(cfg, recwarn, warned, scope, builder):
+    DefaultScope._instance_dict.clear()
+    with DefaultScope.overwrite_default_scope(scope):
+        model = builder(cfg.model)
         model.set_classes(['cat', 'dog'])
-        assert model.step(torch.ones(3, 32)).shape == (3, 2)
-    assert not recwarn.list and 'WARNING' not in capfd.readouterr().out
+    assert model.step(torch.ones(3, 32)).shape == (3, 2)
+    assert not recwarn.list and not warned
 
 
 def test_the_stock_runner_changes_the_prompts_and_nothing_else_and_starts_afresh(cfg):
@@ -159,3 +165,20 @@ def test_mmpretrains_own_test_and_confusion_matrix_scripts(run, fitted_clip, dat
 
     stock(tool, config, 'stock/adapted.pth', '--out', 'd.pkl', *options, cwd=tmp_path)
     assert pickle.loads((tmp_path / 'd.pkl').read_bytes()).sum(dim=1).tolist() == [8] * 10
+
+
+def test_a_runner_of_built_objects_needs_only_the_hook(cfg, tmp_path):
+    runner = Runner(
+        MODELS.build(cfg.model),
+        str(tmp_path / 'built'),
+        test_dataloader=torch.utils.data.DataLoader(
+            DATASETS.build(cfg.test_dataloader.dataset), 20
+        ),
+        test_cfg={},
+        test_evaluator=[],
+        default_hooks=dict(adaptation=AdaptationHook()),
+        default_scope='mmpretrain',
+    )
+    metrics, results = runner.test(), read_results(tmp_path / 'built')
+    assert (results['accuracy'], results['updates']) == (metrics['accuracy'], 2)
+    assert results['settings']['dataset'] == dict(type='CIFAR10C')

@@ -34,6 +34,11 @@ TOWERS = dict(
     siglip=dict(custom_text=True, init_logit_bias=-10, text_cfg=PIECES | SIGLIP),
     end_token_by_id=dict(text_cfg=dict(PIECES, pool_type='eos', eos_id=1)),
     coca=COCA,
+    mammut=dict(
+        text_cfg=None,
+        vision_cfg=dict(VISION, output_tokens=True, pool_type='avg'),
+        multimodal_cfg=dict(SHORT, cross_attn_ratio=2),
+    ),
     modern=dict(custom_text=True, text_cfg=dict(SHORT, text_arch='modern', eos_id=49407)),
 )
 HF_CONFIGS = dict(
@@ -60,8 +65,8 @@ def write_piece_tokenizer(folder):
 def write_tower(folder, kind):
     from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-    if kind == 'modern' and not hasattr(open_clip.transformer, 'ModernTextTransformer'):
-        pytest.skip('this open_clip has no modern text tower')
+    if kind in ('mammut', 'modern') and open_clip.__version__.startswith('3.'):
+        pytest.skip(f'open_clip 3 has no {kind} text tower')
     if kind == 'minilm':
         try:
             AutoTokenizer.from_pretrained(MINILM).save_pretrained(folder)
@@ -75,7 +80,7 @@ def write_tower(folder, kind):
         torch.manual_seed(0)
         AutoModel.from_config(config).save_pretrained(folder / 'hf')
         cfg = dict(text_cfg=dict(PIECES, hf_model_name=str(folder / 'hf')))
-    if 'hf_tokenizer_name' in cfg.get('text_cfg', {}):
+    if 'hf_tokenizer_name' in (cfg.get('text_cfg') or {}):
         write_piece_tokenizer(folder)
     return write_clip(folder, **cfg)
 

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 
-from ..errors import memory_bounded_by, require_count
+from ..errors import UserError, memory_bounded_by, require_count
 from ..files import digest
 from ..log import warn
 from ..registry import MODELS
@@ -42,6 +42,11 @@ class OpenCLIP(nn.Module):
         self.amp_dtype: torch.dtype | None = None
         self.weights = Weights.find(name, pretrained)
         self.clip, tokenizer = self.weights.load()
+        if not all(hasattr(self.clip, part) for part in ('visual', 'encode_text', 'logit_scale')):
+            raise UserError(
+                f'{name} ({type(self.clip).__name__}) does not compare images with texts. '
+                'Choose another backbone.'
+            )
         self.clip.requires_grad_(False).eval()
         self.text = TextTower(self.clip, tokenizer)
         self.identity = self._identify()
@@ -122,13 +127,15 @@ class OpenCLIP(nn.Module):
         chunk = self.chunk_size or max(1, len(images))
         if self.chunk_size is None and self.device.type == 'cpu':
             chunk = max(1, CPU_CHUNK_PIXELS // images.shape[-2:].numel())
+        inputs = (pixels, *self.clip.visual.parameters()) if torch.is_grad_enabled() else ()
+        gradients = any(tensor.requires_grad for tensor in inputs)
         # Gradients in float16 would need loss scaling.
-        underflows = self.amp_dtype is torch.float16 and torch.is_grad_enabled()
+        underflows = self.amp_dtype is torch.float16 and gradients
         amp = self.amp_dtype is not None and not underflows
         # With gradients, every chunk's activations are held.
         setting = f'model.backbone.chunk_size (now {chunk}) with --cfg-options'
         with (
-            memory_bounded_by('--batch-size' if torch.is_grad_enabled() else setting),
+            memory_bounded_by('--batch-size' if gradients else setting),
             torch.autocast(self.device.type, self.amp_dtype, amp, cache_enabled=False),
         ):
             parts = [self.clip.encode_image(self.normalize(part)) for part in images.split(chunk)]

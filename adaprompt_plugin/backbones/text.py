@@ -118,7 +118,7 @@ class TextTower:
 
     def _lengths(self, tokens: Tensor) -> Tensor:
         if self._pool_type == 'eos':
-            end = getattr(self.tower, 'text_eos_id', getattr(self.tower, 'eos_id', None))
+            end: Any = getattr(self.tower, 'text_eos_id', getattr(self.tower, 'eos_id', None))
             return (tokens == end).int().argmax(dim=1) + 1
         return tokens.argmax(dim=1) + 1
 

@@ -32,7 +32,7 @@ class Archive:
 
 @dataclass(frozen=True)
 class Layout:
-    """The names that a data set's folder goes by, ours first, and how to tell it by its contents."""
+    """The names of a data set's folder, ours first, and how to tell it by its contents."""
 
     names: tuple[str, ...]
     holds_data: Callable[[Path], bool]

@@ -62,7 +62,7 @@ def has_class_folders(folder: Path) -> bool:
 
 
 def read_class_folders(name: str, root: Path, subset: str) -> Domain:
-    """Labels come from the ids, never from the listing, so no stray or missing folder shifts one."""
+    """Labels come from the ids, not the listing, so no stray or missing folder shifts one."""
     label_of = {wnid: label for label, wnid in enumerate(wnids(subset))}
     folders = [path for path in root.iterdir() if path.is_dir() and not path.name.startswith('.')]
     known = sorted((label_of[w], path) for path in folders if (w := wnid_of(path)) in label_of)

@@ -27,7 +27,9 @@ def describe_run(
     **stream: Any,
 ) -> Settings:
     """A Runner that was given built objects has no config of them, and they go by their types."""
-    method = resolve(MODELS, cfg.model) if 'model' in cfg else dict(type=type(model).__name__)
+    method: Settings = dict(type=type(model).__name__)
+    if 'model' in cfg:
+        method = resolve(MODELS, cfg.model)
     method.pop('backbone', None)
     method.setdefault('prompts', {})['templates'] = model.prompts.templates
     dataset_cfg = cfg.get('test_dataloader', {}).get('dataset')

@@ -46,7 +46,7 @@ def make_loader(
         model.augmix,
         seed,
         steps=extra_steps(dataset),
-        store=store_root and FeatureStore(store_root, backbone.feature_key(), dim),
+        store=FeatureStore(store_root, backbone.feature_key(), dim) if store_root else None,
         shelf=f'{type(dataset).__name__}/{getattr(dataset, "severity", "")}',
     )
     encode = None if model.tunes_image_tower else backbone

@@ -55,7 +55,7 @@ def replay(
     metrics: Sequence[BaseMetric], columns: Columns, domains: Sequence[Domain]
 ) -> dict[str, Any]:
     """The values of mmengine metrics over the whole run, whichever rank or job predicted what."""
-    values = {}
+    values: dict[str, Any] = {}
     for metric in metrics:
         for start in range(0, len(columns['label']), REPLAY_BATCH):
             places = range(len(columns['label']))[start : start + REPLAY_BATCH]
