@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Deals the streams of one run to GPUS Slurm tasks.
+# Variables: GPUS, GPUS_PER_NODE, CPUS_PER_TASK, SRUN_ARGS, PYTHON.
+set -euo pipefail
+
+fail() {
+    echo "$1" >&2
+    exit 2
+}
+
+if [[ ${1:--} == -* || ${2:--} == -* || ${3:--} == -* ]]; then
+    fail "usage: $0 PARTITION JOB_NAME CONFIG [CHECKPOINT] [options of test.py]"
+fi
+partition=$1 job_name=$2
+shift 2
+
+for name in GPUS GPUS_PER_NODE CPUS_PER_TASK; do
+    [[ ${!name:-1} =~ ^[1-9][0-9]*$ ]] || fail "error: $name must be at least 1, not '${!name}'."
+done
+tasks=${GPUS:-8}
+per_node=${GPUS_PER_NODE:-8}
+per_node=$((per_node < tasks ? per_node : tasks))
+command -v srun >/dev/null || fail 'error: There is no srun here. Without Slurm, use dist_test.sh.'
+
+options=(--partition="$partition" --job-name="$job_name" --kill-on-bad-exit=1)
+options+=(--ntasks="$tasks" --ntasks-per-node="$per_node" --cpus-per-task="${CPUS_PER_TASK:-5}")
+resources=$(sinfo --noheader --partition="$partition" --format=%G)
+if [[ $resources == *gpu* && ! " ${SRUN_ARGS:-}" =~ \ (--gres[=\ ]|--gpus|-G) ]]; then
+    options+=(--gres="gpu:$per_node")
+fi
+# xargs splits at spaces and honours quotes, but runs and expands nothing.
+words=$(xargs printf '%s\n' <<<"${SRUN_ARGS:-}")
+[[ -z $words ]] || mapfile -t -O "${#options[@]}" options <<<"$words"
+
+root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
+[[ -n ${PYTHON:-} ]] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python)
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+
+exec srun "${options[@]}" "$PYTHON" -u "$root/tools/test.py" "$@" --launcher slurm
