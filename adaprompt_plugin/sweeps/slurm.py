@@ -1,10 +1,13 @@
 """A sweep as one Slurm array, through submitit."""
 
+import io
 import os
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -12,11 +15,13 @@ from types import FrameType
 import submitit
 
 from ..engine.stopping import Stopped
-from ..errors import UserError, first_line
+from ..errors import UserError, first_line, require_count
 from .units import PlannedUnit
 from .work import run_unit
 
 WARNING_SECONDS = 90  # Between Slurm's signal and the time limit.
+MOST_REQUEUES = 100  # A time limit too short to load the model would else repeat for ever.
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,10 @@ class Cluster:
     at_once: int = 32
 
     def __post_init__(self) -> None:
+        require_count('--gpus', self.gpus, least=0)
+        require_count('--at-once', self.at_once)
+        if self.cpus is not None:
+            require_count('--cpus', self.cpus)
         if not shutil.which('sbatch'):
             raise UserError('There is no sbatch here. Run on a login node, or leave out --slurm.')
 
@@ -38,49 +47,84 @@ class Cluster:
 def submit(
     groups: Sequence[Sequence[PlannedUnit]], cluster: Cluster, folder: Path
 ) -> list[submitit.Job[None]]:
+    if '%' in str(folder):
+        raise UserError(f'Slurm reads the % in {folder} as a pattern. Choose another --work-dir.')
     executor = submitit.SlurmExecutor(folder)
     requests = dict(
         job_name='adaprompt',
         partition=cluster.partition,
         gres=f'gpu:{cluster.gpus}' if cluster.gpus else None,
         cpus_per_task=cluster.cpus,
+        # Since Slurm 22.05, srun does not take this over from its job.
+        srun_args=cluster.cpus and [f'--cpus-per-task={cluster.cpus}'],
         time=cluster.time,
         mem=cluster.mem,
         array_parallelism=cluster.at_once,
         signal_delay_s=WARNING_SECONDS,
         stderr_to_stdout=True,
-        additional_parameters=dict(requeue=True),
+        additional_parameters=dict(requeue=True, ntasks=1),  # Even if submitted from a larger job.
     )
     executor.update_parameters(**{k: v for k, v in requests.items() if v is not None})
     try:
-        return executor.map_array(run_task, groups)
+        with redirect_stderr(io.StringIO()):  # submitit prints sbatch's error as well.
+            return executor.map_array(run_task, groups)
     except submitit.core.utils.FailedJobError as error:
-        raise UserError(f'Slurm refused the job: {first_line(error)}') from error
+        reason = first_line(error).removeprefix('sbatch: error: ').rstrip('.')
+        advice = ' On a cluster without GPUs, pass --gpus 0.' if 'gres' in reason else ''
+        raise UserError(f'Slurm refused the job: {reason}.{advice}') from error
 
 
 def in_queue(job_id: str) -> bool:
-    """From squeue, since submitit's own states need Slurm's accounting."""
-    return bool(_states(job_id))
+    """From squeue, since submitit's own states need Slurm's accounting.
+
+    While Slurm does not answer, the job counts as queued.
+    """
+    return _states(job_id) != []
 
 
 def run_task(units: Sequence[PlannedUnit]) -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for number in SIGNALS:
         signal.signal(number, _stop)
     try:
         for unit in units:
             run_unit(unit)
-    except Stopped:
-        job_id = os.environ['SLURM_JOB_ID']
-        # A job that was cancelled, or that Slurm is requeueing itself, is no longer RUNNING.
-        if _states(job_id) == ['RUNNING']:
-            subprocess.run(['scontrol', 'requeue', job_id], check=True)
+    except Stopped as stopped:
+        _ignore_signals()
+        print(f'Stopped by {signal.Signals(stopped.signal).name}. {_requeue()}', file=sys.stderr)
         raise
 
 
 def _stop(number: int, _frame: FrameType | None) -> None:
+    _ignore_signals()  # A second one would cut the tidying up short.
     raise Stopped(number, 'Stopped between two streams.')
 
 
-def _states(job_id: str) -> list[str]:
-    command = ['squeue', '--noheader', '--format=%T', f'--jobs={job_id}']
-    return subprocess.run(command, capture_output=True, text=True).stdout.split()
+def _ignore_signals() -> None:
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _requeue() -> str:
+    """Put this task back in the queue, if that is called for, and say what became of it."""
+    env = os.environ
+    job_id = env['SLURM_JOB_ID']
+    if 'SLURM_ARRAY_TASK_ID' in env:  # The last task's own id stands for the whole array.
+        job_id = f'{env["SLURM_ARRAY_JOB_ID"]}_{env["SLURM_ARRAY_TASK_ID"]}'
+    # A job that was cancelled, or that Slurm is requeueing itself, is no longer RUNNING.
+    if (states := _states(job_id)) is not None and states != ['RUNNING']:
+        return 'The work is saved.'
+    allowed = int(env.get('SLURM_RESTART_COUNT', 0)) < MOST_REQUEUES
+    if states and allowed and subprocess.run(['scontrol', 'requeue', job_id]).returncode == 0:
+        return 'The work is saved, and the task is back in the queue.'
+    return 'The work is saved, but the task could not be requeued. Submit the sweep again.'
+
+
+def _states(job_id: str) -> list[str] | None:
+    """Of the job's tasks that have not ended. None if Slurm does not answer."""
+    command = ['squeue', '--noheader', '--all', '--format=%T', f'--jobs={job_id}']
+    # A user's own defaults for squeue could hide the job, or show it after its end.
+    env = {name: value for name, value in os.environ.items() if not name.startswith('SQUEUE_')}
+    answer = subprocess.run(command, env=env, capture_output=True, text=True)
+    if answer.returncode and 'Invalid job id' not in answer.stderr:  # That one is long over.
+        return None
+    return answer.stdout.split()

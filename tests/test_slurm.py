@@ -1,0 +1,230 @@
+"""tools/slurm_test.sh and sweeps as arrays, on a real Slurm."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import local_slurm
+import pytest
+from local_slurm import PARTITION
+from processes import IMAGES, assert_same_results, assert_units_predict_as, positions, succeeded
+from small import REPOSITORY
+from trouble import wait_for
+
+from adaprompt_plugin.sweeps.slurm import in_queue
+
+pytest_plugins = ['processes', 'local_slurm']
+
+SLURM_TEST = REPOSITORY / 'tools/slurm_test.sh'
+
+
+@pytest.fixture
+def stub(tmp_path, monkeypatch):
+    """Puts a shell script on the PATH, for what a CPU cluster in good health cannot show."""
+    folder = tmp_path / 'stubs'
+    folder.mkdir()
+    monkeypatch.setenv('PATH', str(folder), prepend=os.pathsep)
+
+    def write(name, script):
+        (folder / name).write_text(f'#!/bin/sh\n{script}\n')
+        (folder / name).chmod(0o755)
+
+    return write
+
+
+@pytest.fixture
+def slurm_test(eager_run, trouble):
+    return [SLURM_TEST, PARTITION, 'my job', *eager_run, *trouble.flags, '--work-dir', 'my run']
+
+
+@pytest.fixture
+def sweep(adaprompt, start, slurm, eager_run, trouble):
+    """`eager_run` as an array with a task for each corruption."""
+    command = ['sweep', *eager_run, *trouble.flags, '--work-dir', 'my sweep', '--slurm']
+    return lambda *flags: adaprompt(*command, '--gpus', '0', *flags)
+
+
+@pytest.fixture
+def submit(sweep, slurm):
+    """The same without waiting. It returns the job's id."""
+
+    def submit(*flags):
+        outcome = sweep('--no-wait', *flags)
+        assert outcome.status == 0, outcome
+        return max((job.partition('_')[0] for job in slurm.queue()), key=int, default=None)
+
+    return submit
+
+
+def units():
+    return sorted(Path('my sweep/units').iterdir())
+
+
+@pytest.mark.parametrize('arguments', [[], ['main', 'job'], ['main', 'job', '--seed', '1']])
+def test_slurm_test_prints_its_usage(start, arguments):
+    outcome = start.program(SLURM_TEST, *arguments).outcome()
+    assert outcome.status == 2
+    assert outcome.err.startswith(f'usage: {SLURM_TEST} PARTITION JOB_NAME CONFIG [CHECKPOINT]')
+
+
+@pytest.mark.parametrize(
+    ('resources', 'env', 'asked'),
+    [
+        ('gpu:a100:8', {}, '--ntasks=8 --ntasks-per-node=8 --cpus-per-task=5 --gres=gpu:8'),
+        ('gpu:8', dict(GPUS='2'), '--ntasks=2 --ntasks-per-node=2 --cpus-per-task=5 --gres=gpu:2'),
+        (
+            '(null)',
+            dict(GPUS='8', GPUS_PER_NODE='4', CPUS_PER_TASK='2'),
+            '--ntasks=8 --ntasks-per-node=4 --cpus-per-task=2',
+        ),
+        (
+            'gpu:8',
+            dict(SRUN_ARGS='--gpus-per-task=1 --comment="a * b"'),
+            '--ntasks=8 --ntasks-per-node=8 --cpus-per-task=5 --gpus-per-task=1 "--comment=a * b"',
+        ),
+    ],
+)
+def test_what_slurm_test_asks_for(start, stub, resources, env, asked):
+    stub('sinfo', f'echo "{resources}"')
+    stub('srun', r'printf "%s\n" "$@"')
+    command = [SLURM_TEST, 'main', 'my job', 'my config.py', 'my state.pth', '--seed', '1']
+    assert succeeded(start.program(*command, PYTHON='my python', **env)).out.splitlines() == [
+        *('--partition=main', '--job-name=my job', '--kill-on-bad-exit=1', *shlex.split(asked)),
+        *('my python', '-u', str(REPOSITORY / 'tools/test.py'), *command[3:]),
+        *('--launcher', 'slurm'),
+    ]
+
+
+def test_a_slurm_that_does_not_answer_has_not_finished_the_job(stub):
+    stub('squeue', 'echo "slurm_load_jobs error: Socket timed out" >&2; exit 1')
+    assert in_queue('7')
+    stub('squeue', 'echo "slurm_load_jobs error: Invalid job id specified" >&2; exit 1')
+    assert not in_queue('7')
+
+
+@pytest.mark.parametrize(('required', 'ending'), [('', pytest.skip), ('1', pytest.fail)])
+def test_a_missing_slurm_is_skipped_unless_it_is_required(monkeypatch, required, ending):
+    monkeypatch.setattr(local_slurm, 'SEARCH_PATH', '/nowhere')
+    monkeypatch.setenv('ADAPROMPT_REQUIRE_SLURM', required)
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match='apt install') as end:
+        local_slurm.require_slurm()
+    assert end.type is ending.Exception
+
+
+@pytest.mark.slow
+def test_a_requeued_job_of_two_tasks_resumes_by_itself(
+    start, slurm, slurm_test, trouble, uninterrupted
+):
+    trouble.plan((0, 6, 'hold'), (1, 1, 'hold'))
+    script = f'GPUS=2 CPUS_PER_TASK=1 {shlex.join(map(str, slurm_test))}'
+    sbatch = ['sbatch', '--parsable', '--requeue', '--ntasks=2', '--wrap', script]
+    job = succeeded(start.program(*sbatch)).out.strip()
+    trouble.held(2, slurm.queue)
+    slurm.run('scontrol', 'requeue', job)
+    slurm.wait_until_requeued(job)
+    assert positions('my run') == {0: 5, 1: 2, 2: 2}
+
+    slurm.start_soon(job)
+    slurm.wait_until_empty()
+    assert slurm.job(job)['JobState'] == 'COMPLETED'
+    assert len(trouble.played(0) + trouble.played(1)) == 3 * IMAGES
+    assert_same_results('my run', uninterrupted)
+
+
+@pytest.mark.slow
+def test_srun_ends_with_the_error_of_a_rank(start, slurm, slurm_test, trouble):
+    trouble.plan((0, 0, 'hold', 'never'), (1, 2, 'hold'), (1, 3, 'fail', 'a cable came loose'))
+    job = start.program(*slurm_test, GPUS='2')
+    trouble.held(2, lambda: job.process.poll() is None)
+    trouble.release()
+    outcome = job.outcome(60)
+    assert outcome.status != 0
+    assert 'error: a cable came loose' in outcome.err and 'Traceback' not in outcome.err
+
+
+@pytest.mark.slow
+def test_array_tasks_resume_after_a_requeue_and_after_the_warning_of_the_time_limit(
+    submit, slurm, trouble, uninterrupted
+):
+    # Each hold happens once, so the two tasks are held at different batches.
+    trouble.plan((0, 1, 'hold'), (0, 2, 'hold'))
+    array = submit('--corruptions', 'fog', 'snow')
+    first, last = f'{array}_0', f'{array}_1'
+    trouble.held(2, slurm.queue)
+
+    slurm.run('scancel', '--signal=USR2', last)  # As Slurm does before the time limit.
+    slurm.wait_until_requeued(last)
+    assert slurm.queue()[first] == 'RUNNING'
+    slurm.run('scontrol', 'requeue', first)
+    slurm.wait_until_requeued(first)
+    assert sorted(positions(unit)[0] for unit in units()) == [2, 3]
+
+    for task in (first, last):
+        slurm.start_soon(task)
+    slurm.wait_until_empty()
+    assert [slurm.job(task)['Restarts'] for task in (first, last)] == ['1', '1']
+    assert len(trouble.played()) == 2 * IMAGES
+    assert_units_predict_as('my sweep', uninterrupted, ['fog', 'snow'])
+
+
+@pytest.mark.slow
+def test_status_follows_an_array_and_a_cancelled_task_stays_cancelled(
+    submit, adaprompt, slurm, trouble
+):
+    def status():
+        return adaprompt('status', 'my sweep').out
+
+    # One task at a time. The first fails, the second is held and goes on, the third is held.
+    trouble.plan((0, 0, 'fail', 'a cable came loose'), (0, 1, 'hold'), (0, 1, 'hold', 'never'))
+    flags = ['--at-once', '1', '--time', '0:30:00', '--mem', '2G', '--cpus', '2']
+    array = submit(*flags, '--partition', PARTITION)
+    wanted = {'TimeLimit': '00:30:00', 'MinMemoryNode': '2G', 'CPUs/Task': '2'}
+    assert wanted.items() <= slurm.job(f'{array}_2').items()
+
+    trouble.held(1, slurm.queue)
+    assert status().startswith('0 done, 1 running, 1 failed, 1 waiting')
+    log = re.search(r'Failed: a cable came loose\n.*\n +(.*)', status())[1]
+    assert 'a cable came loose' in Path(log).read_text()
+
+    trouble.release()
+    trouble.held(2, slurm.queue)
+    assert status().startswith('1 done, 1 running, 1 failed, 0 waiting')
+    slurm.run('scancel', array)
+    wait_for(lambda: set(slurm.queue().values()) <= {'PENDING'}, 'the task to stop')
+    assert slurm.queue() == {}
+    assert slurm.job(f'{array}_2')['JobState'] == 'CANCELLED'
+    assert status().startswith('1 done, 0 running, 1 failed, 1 waiting')
+    assert {0: 2} in map(positions, units())
+
+
+@pytest.mark.slow
+def test_submitting_twice_runs_nothing_twice(submit, slurm, trouble, uninterrupted):
+    trouble.plan((0, 1, 'hold'))
+    first = submit('--corruptions', 'fog')
+    trouble.held(1, slurm.queue)
+    second = submit('--corruptions', 'fog')
+    assert second != first
+    wait_for(lambda: list(slurm.queue()) == [first], 'the second job to end')
+    assert slurm.job(second)['JobState'] == 'COMPLETED'
+    trouble.release()
+    slurm.wait_until_empty()
+    assert submit('--corruptions', 'fog') is None
+    assert len(trouble.played()) == IMAGES
+    assert_units_predict_as('my sweep', uninterrupted, ['fog'])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ('flags', 'told'),
+    [
+        (['--gpus', '1'], 'pass --gpus 0'),
+        (['--partition', 'elsewhere'], 'invalid partition specified: elsewhere'),
+        (['--time', 'long'], '--time'),
+        (['--at-once', '0'], '--at-once must be'),
+        (['--work-dir', '50%j'], 'Choose another --work-dir'),
+    ],
+)
+def test_a_request_that_slurm_cannot_take_gets_one_line(sweep, slurm, flags, told):
+    assert told in sweep(*flags).refusal
+    assert slurm.queue() == {}
