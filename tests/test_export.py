@@ -83,6 +83,8 @@ def test_what_does_not_fit_the_state_is_refused(adaprompt, saved, tmp_path):
     other = ['--backbone', write_clip(tmp_path / 'other', seed=1)]
     assert 'other method' in adaprompt('export', 'zeroshot', saved, '--out', FILE).refusal
     assert 'backbone' in adaprompt('export', 'adaprompt', saved, *other, '--out', FILE).refusal
+    released = adaprompt('export', 'adaprompt_released', saved, '--out', FILE)
+    assert "'ensemble': 'probabilities'" in released.refusal
     assert 'absent.pth' in adaprompt('export', 'adaprompt', 'absent.pth', '--out', FILE).refusal
     assert not Path(FILE).exists()
 

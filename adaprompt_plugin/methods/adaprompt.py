@@ -29,6 +29,8 @@ class AdaPrompt(Method):
         reset_keeps_prompts: Whether tuned prompts outlive `reset`.
     """
 
+    saved_options = ('ensemble',)
+
     def __init__(
         self,
         backbone: Cfg,

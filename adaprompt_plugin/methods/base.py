@@ -43,6 +43,8 @@ class Method(BaseModel):
     #: The attributes that `start` makes. They are saved and restored: tensors, generators, plain
     #: values, or objects with `state_dict` and `load_state_dict`.
     remembered: tuple[str, ...] = ()
+    #: Options that change what a saved state predicts. It is refused with other values.
+    saved_options: tuple[str, ...] = ()
     #: Above 1, the data pipeline makes views, and features come as (batch, views, dim).
     views = 1
     augmix = False

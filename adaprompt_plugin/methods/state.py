@@ -46,6 +46,7 @@ def describe(model: 'Method') -> dict[str, Any]:
         backbone=model.backbone.identity,
         classes=list(model.classes),
         templates=model.prompts.templates,
+        options={name: getattr(model, name) for name in model.saved_options},
     )
 
 
@@ -70,7 +71,7 @@ def read_state_for(path: PathLike, model: 'Method') -> dict[str, Any]:
             f'{path} was adapted with another backbone: {theirs["name"]} '
             f'({theirs["activation"]}, weights {theirs["sha256"][:12]}). Use that one.'
         )
-    for key in ('method', 'classes', 'templates'):
+    for key in ('method', 'classes', 'templates', 'options'):
         if saved[key] != ours[key]:
             raise UserError(f'{path} was adapted with other {key}: {saved[key]!r:.200}. Use those.')
     if saved['state']['parameters'].keys() != model.tuned_parameters().keys():
