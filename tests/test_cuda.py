@@ -107,10 +107,11 @@ def test_a_whole_run_matches_the_cpu_and_its_own_stored_features(adaprompt, smal
     np.testing.assert_allclose(confidences('amp'), confidences('gpu'), atol=0.1)
 
 
-def test_ranks_on_nccl_match_one_process(adaprompt, small_run):
+@pytest.mark.parametrize('ranks', ['1', '2'])  # On NCCL, unless they share a GPU.
+def test_ranks_match_one_process(adaprompt, small_run, ranks):
     run = ['adaprompt_cifar10c', *small_run, *EAGER, '--no-store', '--work-dir']
     assert adaprompt('test', *run, 'alone').status == 0
-    launch = ['bash', REPOSITORY / 'tools/dist_test.sh', run[0], '2', *run[1:], 'ranks']
+    launch = ['bash', REPOSITORY / 'tools/dist_test.sh', run[0], ranks, *run[1:], 'ranks']
     subprocess.run(launch, check=True, timeout=300)
     np.testing.assert_allclose(confidences('ranks'), confidences('alone'), atol=2e-3)
 

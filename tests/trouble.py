@@ -106,6 +106,8 @@ class TroubleHook(Hook):
         released = (self.folder / release).exists
         wait_for(lambda: released() or select.select([woken], [], [], 0)[0], 'release')
         signal.set_wakeup_fd(before)
+        if not released():
+            time.sleep(2)  # As a real batch would. A launcher that kills at once then shows.
 
     def dawdle(self, seconds):
         """Before each batch from here on."""

@@ -9,10 +9,13 @@ ablated = {
     'No class prior': dict(plus, overrides={'model.class_prior': 'none'}),
     'Classes taken as balanced': dict(plus, overrides={'model.class_prior': 'balanced'}),
     'No discriminant': dict(plus, overrides={'model.discriminant': 0}),
-    'No calibration': dict(plus, overrides={'model.calibrate': False}),
-    'No local prior': dict(plus, overrides={'model.local_prior': False}),
     'No prompt tuning': dict(plus, overrides={'model.tune': False}),
     'AdaPrompt': dict(config='adaprompt_cifar10c'),
+}
+# These two change next to no label on a shuffled stream, so the triples go without them.
+finishing = {
+    'No calibration': dict(plus, overrides={'model.calibrate': False}),
+    'No local prior': dict(plus, overrides={'model.local_prior': False}),
 }
 triples = [
     ['cat', 'horse', 'ship'],
@@ -27,7 +30,7 @@ parts = dict(
     all_classes=dict(
         tables,
         title='Each part left out',
-        methods=ablated,
+        methods=ablated | finishing,
         conditions=[
             dict(dataset='cifar10c'),
             dict(dataset='cifar10c', protocol='class_sorted'),
