@@ -14,7 +14,7 @@ from ..registry import DATASETS, MODELS
 from .digits import CLASSES, SHIFTS, write_shifted_digits
 from .training import train_toy_clip
 
-RECIPE = 1  # Raise it when the data or the training changes.
+RECIPE = 2  # Raise it when the data or the training changes.
 
 
 def made_once(name: str, make: Callable[[Path], None]) -> Path:

@@ -21,6 +21,7 @@ ARCHITECTURE = dict(
 )
 CAPTIONS = ['a photo of a {}.', *TEMPLATES]
 STEPS, BATCH, LOGIT_SCALE = 400, 64, 20.0
+PEAK_RATE = 5e-4  # Much higher, and rounding leads each processor to another model.
 
 
 def train_toy_clip(folder: Path) -> None:
@@ -35,7 +36,7 @@ def train_toy_clip(folder: Path) -> None:
         model = open_clip.CLIP(**ARCHITECTURE, init_logit_scale=math.log(LOGIT_SCALE))
         model.token_embedding.requires_grad_(False)  # Most of the weights, and little of the use.
         optimizer = torch.optim.AdamW(model.parameters())
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_RATE, total_steps=STEPS)
         for step in range(STEPS):
             batch = torch.randint(len(images), (BATCH,))
             image_features = model.encode_image(images[batch], normalize=True)
