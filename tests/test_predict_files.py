@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mmengine.logging import MMLogger
 
 from adaprompt_plugin import UserError
 from adaprompt_plugin.predict.classes import read_classes
@@ -92,12 +93,34 @@ def test_class_files_as_they_are_saved(name, text):
         ('c.csv', 'name,category\ncat,pet\ncow,farm\n', "'name' and 'category'"),
         ('c.csv', 'id,name\n0,cat, tabby\n1,dog\n', 'line 2, has more cells'),
         ('c.csv', 'id,name\n0,cat\n1,"dog\n2,cow\n', 'after line 2'),
+        ('c.csv', 'label\nbox\nlabel\nbottle\n', 'line 1 and line 3'),
+        ('c.csv', 'Classes;\nAnimal;Notes\ncat;x\ndog;y\n', 'no header'),
+        ('c.csv', 'Classes,2024\nname\ncat\ndog\n', 'line 1 and line 2'),
+        ('c.csv', 'Category,Animals,v2\nid,name\n0,cat\n1,dog\n', 'line 1 and line 2'),
+        ('c.csv', 'label,description\n0,cat\n1,dog\n', 'only numbers'),
+        ('c.csv', 'name\ncat;1\ndog;2\n', 'line 2, has more cells'),
     ],
     ids=lambda value: value[:16],
 )
 def test_a_doubtful_class_file_is_refused_with_the_cause(name, text, cause):
     with pytest.raises(UserError, match=cause):
         read_classes(write(name, text))
+
+
+@pytest.mark.parametrize(
+    ('name', 'text', 'notice'),
+    [
+        ('c.csv', 'cat\ndog\nlabel\nbox\nbottle\n', "'cat', 'dog' as a title"),
+        ('c.txt', 'Class\ncat\ndog\n', "'Class' is read as a class"),
+        ('c.txt', 'id,name\n0,cat\n1,dog\n', "'id,name' is read as a class"),
+    ],
+)
+def test_a_row_that_may_be_a_class_or_a_heading_is_pointed_out(
+    caplog, monkeypatch, name, text, notice
+):
+    monkeypatch.setattr(MMLogger.get_current_instance(), 'handlers', [caplog.handler])
+    read_classes(write(name, text))
+    assert notice in caplog.text
 
 
 def test_another_encoding_is_refused():

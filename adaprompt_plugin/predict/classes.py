@@ -1,11 +1,13 @@
 """Class names from the command line or a file."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UserError
 from ..files import PathLike
+from ..log import warn
 from ..prompts import check_classes
 from .tables import read_columns
 from .text import fold, read_lines
@@ -24,6 +26,8 @@ def read_classes(path: PathLike) -> list[str]:
         names = [name for _, (name,) in rows if name]
     elif suffix in LISTS:
         names = read_lines(path)
+        if names and {*re.split('[,;|]', fold(names[0]))} & {*CLASS_HEADINGS, 'name', 'names'}:
+            warn(f'{path}: {names[0]!r} is read as a class. If it is a header, use a .csv file.')
     else:
         raise UserError(f'{path} is not a class file. Give a .txt with one name a line, or a .csv.')
     try:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from ..errors import UserError
+from ..errors import UserError, abridge
 from ..files import PathLike, spreadsheet_text
+from ..log import warn
 from .text import fold, read_text
 
 # The first occurs in no file, so that a table of one column keeps the commas in its cells.
@@ -30,10 +31,36 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ''
 
 
+class Header(NamedTuple):
+    """A row that could be the header, and the rows around it."""
+
+    separator: str
+    row: Row
+    above: list[Row]
+    below: list[Row]
+
+    @property
+    def splits_every_row(self) -> bool:
+        return all(len(row.cells) > 1 for row in self.below)
+
+    @property
+    def is_title(self) -> bool:
+        padded = len(self.row.cells) > 1 and not any(self.row.cells[1:])
+        return padded and any(row.filled > 1 for row in self.below[:1])
+
+    def is_rivalled_by(self, other: Row) -> bool:
+        if other.line == self.row.line:
+            return False
+        if other.filled == self.row.filled:  # Files joined end to end repeat their header.
+            return other.cells != self.row.cells or other.filled == 1
+        too_wide = all(row.filled < self.row.filled for row in self.below)
+        return too_wide and other.line > self.row.line
+
+
 def read_columns(path: PathLike, wanted: Headings) -> list[Row]:
     """The rows below the header, with one cell for each of the `wanted` columns."""
     text = read_text(path)
-    separator, header = _find_header(path, text, wanted)
+    separator, header, _, _ = _find_header(path, text, wanted)
     rows: list[Row] = []
     try:
         for row in _rows(text, separator):
@@ -50,6 +77,13 @@ def read_columns(path: PathLike, wanted: Headings) -> list[Row]:
                 f'Put quotation marks around a cell that holds {separator!r}.'
             )
     columns = [_choose_column(path, header, rows, name, wanted[name]) for name in wanted]
+    if len(columns) == 1 and all(row.cell(columns[0]).isdigit() for row in rows):
+        for row in rows:
+            if any(cell and not cell.isdigit() for cell in row.cells):
+                raise UserError(
+                    f'{path}: the column {header.cells[columns[0]]!r} holds only numbers. Head the '
+                    f'column of names with {next(iter(wanted))!r}, or remove the others.'
+                )
     return [Row(row.line, [_unguard(row.cell(column)) for column in columns]) for row in rows]
 
 
@@ -61,24 +95,32 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
             yield row
 
 
-def _find_header(path: PathLike, text: str, wanted: Headings) -> tuple[str, Row]:
+def _find_header(path: PathLike, text: str, wanted: Headings) -> Header:
     """The fullest row that names every column. A title may name one too, but stands alone."""
     found = []
     for separator in SEPARATORS:
+        rows = []
         with suppress(csv.Error):  # Quotation marks make no sense under the wrong separator.
             for row in islice(_rows(text, separator), HEADER_WITHIN):
-                if all(_columns(row, name, others) for name, others in wanted.items()):
-                    found.append((separator, row))
+                rows.append(row)
+        for at, row in enumerate(rows):
+            if all(_columns(row, name, others) for name, others in wanted.items()):
+                found.append(Header(separator, row, rows[:at], rows[at + 1 :]))
+    # A lone cell, padded to the width of the fuller rows below it, is a title.
+    found = [header for header in found if not header.is_title]
     if not found:
         raise UserError(f'{path} has no header row that we know. Add one: {",".join(wanted)}')
-    separator, header = max(found, key=lambda pair: pair[1].filled)
-    for _, row in found:
-        if row.filled == header.filled and row.line != header.line and row.cells != header.cells:
+    header = max(found, key=lambda header: (header.row.filled, header.splits_every_row))
+    for other in found:
+        if header.is_rivalled_by(other.row):
             raise UserError(
-                f'{path}: line {header.line} and line {row.line} could each be the header. '
-                'Remove or reword the one that is not.'
+                f'{path}: line {header.row.line} and line {other.row.line} could each be the '
+                'header. Remove or reword the one that is not.'
             )
-    return separator, header
+    if header.row.filled == 1 and header.above:  # In one column, a title looks like any row.
+        skipped = abridge(repr(row.cells[0]) for row in header.above)
+        warn(f'{path}: line {header.row.line} is read as the header, and {skipped} as a title.')
+    return header
 
 
 def _columns(header: Row, name: str, others: Sequence[str]) -> list[int]:
