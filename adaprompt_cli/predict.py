@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group('classes and labels')
     add = group.add_mutually_exclusive_group().add_argument
-    add('--classes', nargs='+', metavar='NAME', help='such as: cat dog "sea lion"')
+    add('--classes', nargs='+', action='extend', metavar='NAME', help='such as: cat dog "sea lion"')
     add('--classes-file', metavar='FILE', help='a .txt with one name a line, or a .csv')
     add = group.add_mutually_exclusive_group().add_argument
     add('--class-folders', action='store_true', help="names and labels from the images' folders")
@@ -29,7 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group('adapting')
     add = group.add_argument
     add('--method', default='adaprompt', help='such as adaprompt, zeroshot or tda, or a config')
-    add('--templates', nargs='+', metavar='TEXT', help='such as "a blurry photo of a {}."')
+    add(
+        '--templates',
+        nargs='+',
+        action='extend',
+        metavar='TEXT',
+        help='such as "a blurry photo of a {}."',
+    )
     add('--load-state', metavar='FILE', help='go on from this, with its classes and backbone')
     add('--keep-order', action='store_true', help='adapt in the order given, without shuffling')
     add('--seed', type=int, help='of the shuffled order (default: 0)')

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('checkpoint', nargs='?', help='adapted state to start from, and to reset to')
     add('--work-dir', help='for the results and the log (default: work_dirs/<config name>)')
     add('--dataset', help="another data set than the config's, such as cifar100c")
-    add('--protocol', nargs='+', metavar='NAME', help='such as continual or class_sorted')
+    add('--protocol', nargs='+', action='extend', metavar='NAME', help='such as continual')
     add('--seed', type=int, help='of the order of the stream')
     add('--resume', action='store_true', help='go on from the snapshots in the work directory')
     add('--no-store', action='store_true', help='neither read nor write stored features')

@@ -9,7 +9,7 @@ from typing import Any
 from mmengine.config import Config
 from torch.utils.data import DataLoader
 
-from .errors import UserError, first_line, unknown
+from .errors import UserError, first_line, refuse_misspelt, unknown
 from .files import PathLike
 from .registry import DATASETS, find_class, parameters
 
@@ -68,14 +68,13 @@ def load_config(
 ) -> Config:
     """`config` with the flags of `adaprompt test` applied. `overrides` is `--cfg-options`."""
     cfg = read_config(config)
+    refuse_misspelt(config, cfg.keys(), [*OPTIONAL_KEYS, 'model', 'test_dataloader'])
     if missing := {'model', 'test_dataloader'} - cfg.keys():
         raise UserError(f'{config} has no {min(missing)}, so it is not a config to test.')
     if dataset:
         piece = read_config(dataset, '_base_/datasets', 'data set')
         cfg.test_dataloader.dataset = piece.test_dataloader.dataset
-    for name in [protocol] if isinstance(protocol, str) else protocol or []:
-        piece = read_config(name, '_base_/protocols', 'protocol')
-        cfg.merge_from_dict(dict(protocol=piece.protocol))
+    _add_protocols(cfg, [protocol] if isinstance(protocol, str) else protocol or [])
     choose_backbone(cfg, backbone, pretrained)
     if batch_size is not None and (cfg.get('protocol') or {}).get('batch_size'):
         cfg.protocol.batch_size = batch_size
@@ -96,6 +95,18 @@ def load_config(
     flags = dict(data_root=data_root, corruptions=corruptions, severity=severity, download=download)
     _check_data_flags(cfg, [name for name, value in flags.items() if value is not None])
     return cfg
+
+
+def _add_protocols(cfg: Config, names: Sequence[str]) -> None:
+    orders = set()
+    for name in names:
+        if not (piece := read_config(name, '_base_/protocols', 'protocol').get('protocol')):
+            raise UserError(f'{name} is not a protocol. Write protocol = dict(...) in it.')
+        cfg.merge_from_dict(dict(protocol=piece))
+        if 'order' in piece:
+            orders.add(piece['order'])
+    if len(orders) > 1:
+        raise UserError(f'A stream has one order. Choose {" or ".join(sorted(orders))}.')
 
 
 def _check_data_flags(cfg: Config, given: Sequence[str]) -> None:

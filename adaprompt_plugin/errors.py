@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -19,6 +19,13 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
     if nearest:
         return UserError(f'Unknown {kind} {name!r}. Did you mean {by_lower[nearest[0]]!r}?')
     return UserError(f'Unknown {kind} {name!r}. Choose from: {abridge(by_lower.values(), 20)}.')
+
+
+def refuse_misspelt(path: object, names: Collection[str], known: Collection[str]) -> None:
+    """A config may hold variables of its own, but one so like a missing key was meant as it."""
+    for name in sorted(set(names) - set(known)):
+        for key in difflib.get_close_matches(name, set(known) - set(names), n=1, cutoff=0.88):
+            raise UserError(f'{path} sets {name}, which nothing reads. Did you mean {key}?')
 
 
 def abridge(names: Iterable[str], most: int = 5) -> str:

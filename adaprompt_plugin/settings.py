@@ -56,7 +56,9 @@ def resolve_dataset(cfg: Mapping[str, Any]) -> Settings:
 
 
 def protocol_of(cfg: Any) -> Protocol:
-    return Protocol(**arguments(Protocol, cfg.get('protocol') or {}))
+    if not isinstance(options := cfg.get('protocol') or {}, Mapping):
+        raise UserError(f'protocol is written dict(...). For a name, use --protocol {options}.')
+    return Protocol(**arguments(Protocol, options))
 
 
 def describe_protocol(protocol: Protocol) -> Settings:

@@ -14,6 +14,7 @@ from PIL import Image
 from small import DIM, EAGER, TEXT, VISION, build_method, read_results, shipped_methods
 
 from adaprompt_plugin.backbones.weights import Weights
+from adaprompt_plugin.config import shipped
 
 CONFIG = 'adaprompt_cifar10c'
 
@@ -197,10 +198,38 @@ def refusal(adaprompt, small_run, monkeypatch):
         ('--cfg-options default_hooks.adaptaton.log_seconds=1', "Did you mean 'adaptation'?"),
         ('--cfg-options model.prompts.templates.7=a_{}', 'Cannot apply'),
         ('--cfg-options model.tune', 'KEY=VALUE'),
+        ('--protocol class_sorted --protocol dirichlet', 'Choose class_sorted or dirichlet'),
+        ('--cfg-options protocol=continual', '--protocol continual'),
+        ('--cfg-options test_dataloader.shuffle=False', 'test_dataloader.sampler.shuffle'),
+        ('--cfg-options test_dataloader.sampler.shuffle=no', 'True or False'),
+        ('--cfg-options test_dataloader.sampler.seed=5', '--seed'),
+        ('--cfg-options test_dataloader.drop_last=True', 'drop_last'),
+        ('--cfg-options test_dataloader.num_workers=-1', 'num_workers must be'),
+        ('--cfg-options default_hooks.adaptation.store_features=off', 'True or False'),
+        ('--cfg-options test_cfg.fp16=no', 'True or False'),
+        ('--cfg-options log_level=debug', "Did you mean 'DEBUG'?"),
+        ('--cfg-options visualizer.vis_backends.0.type=Tensorboard', 'TensorboardVisBackend'),
+        ('--cfg-options test_evaluator=[Accuracy]', 'dict(type='),
+        ('--work-dir here --out here/results.json', 'would overwrite'),
     ],
 )
 def test_a_mistake_in_the_flags_gets_one_line(refusal, flags, message):
     assert message in refusal(*flags.split())
+
+
+@pytest.mark.parametrize(
+    ('line', 'message'),
+    [
+        ('protocl = dict(reset=False)', 'Did you mean protocol?'),
+        ('test_dataloader = dict(batchsize=8)', "Did you mean 'batch_size'?"),
+        ('test_dataloader = dict(sampler=dict(shufle=False))', "Did you mean 'shuffle'?"),
+        ('randomness = dict(sed=3)', "Did you mean 'seed'?"),
+    ],
+)
+def test_a_misspelt_key_in_a_config_gets_one_line(refusal, tmp_path, line, message):
+    (tmp_path / 'own.py').write_text(f"_base_ = '{shipped()[CONFIG]}'\n{line}\n")
+    assert message in refusal(config=['own.py'])
+    assert 'not a protocol' in refusal('--protocol', 'own.py')
 
 
 def test_faulty_data_gets_one_line(refusal, data_root, tmp_path):

@@ -25,7 +25,7 @@ from adaprompt_plugin.datasets import (
     ImageNetV2,
     TinyImageNetC,
 )
-from adaprompt_plugin.datasets.base import domains_of
+from adaprompt_plugin.datasets.base import classes_of, domains_of
 from adaprompt_plugin.datasets.reader import BatchReader
 from adaprompt_plugin.datasets.wordnet import class_names, wnids
 from adaprompt_plugin.registry import DATASETS
@@ -279,6 +279,18 @@ def test_the_style_of_names_is_a_setting_and_the_record_keeps_the_names(run, tmp
         run('zeroshot_cifar10c', *flags, *more)['settings']['classes'][1] for more in ([], curated)
     ]
     assert names == ['European fire salamander', 'fire salamander']
+
+
+def test_class_names_that_cannot_be_the_folders_are_refused(tmp_path):
+    trees.write_class_folders(tmp_path / 'mine', ['cat', 'dog'], 1, suffix='.png')
+    root, names = str(tmp_path / 'mine'), tmp_path / 'classes.txt'
+    names.write_text('cat\ndog\n', 'utf-8-sig')
+    assert classes_of(CustomDataset(root, classes=str(names))) == ['cat', 'dog']
+    with pytest.raises(UserError, match="'cat' would get the class 'dog'"):
+        classes_of(CustomDataset(root, classes=['dog', 'cat']))
+    (tmp_path / 'mine/.ipynb_checkpoints').mkdir()
+    with pytest.raises(UserError, match='hidden folder'):
+        classes_of(CustomDataset(root))
 
 
 def test_an_mmpretrain_data_set_runs_as_it_stands_with_its_pipeline(run, fitted_clip, tmp_path):

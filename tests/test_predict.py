@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import signal
 from collections import Counter
 from pathlib import Path
@@ -239,6 +240,17 @@ def test_a_mistake_is_told_before_the_weights_load(predict, monkeypatch, flags, 
     Path('out.csv').write_text('earlier')
     assert cause in predict(*flags, options=[]).refusal
     assert Path('out.csv').read_text() == 'earlier'
+
+
+def test_no_output_takes_the_place_of_the_weights(predict, tiny_clip):
+    folder = shutil.copytree(tiny_clip.removeprefix('local-dir:'), Path('model'))
+    (weights,) = folder.glob('*.safetensors')
+    flags = ['--backbone', 'local-dir:model', '--export', weights]
+    assert 'would overwrite' in predict(*NAMED, *flags).refusal
+
+
+def test_an_optimizer_that_needs_a_closure_is_refused(predict):
+    assert 'LBFGS' in predict(*NAMED, '--cfg-options', 'model.optimizer.type=LBFGS').refusal
 
 
 @pytest.mark.parametrize(('source', 'cause'), [('absent', 'no file'), ('.', 'no images')])

@@ -199,11 +199,54 @@ conditions = [dict(severity=3), dict(severity=5), dict(dataset='cifar100c', corr
         (EXPERIMENT, ['--methods', 'ours'], "Did you mean 'Ours'?"),
         (EXPERIMENT, ['--partition', 'gpu'], 'need --slurm'),
         (EXPERIMENT, ['--workers', 0], '--workers must be'),
+        (EXPERIMENT + 'condition = [dict(severity=3)]', [], 'Did you mean conditions?'),
+        (EXPERIMENT + 'parts = dict(a=dict(methods=methods))', [], 'show counts only within one'),
+        (EXPERIMENT + "conditions = [dict(overrides=['model.tune=False'])]", [], 'overrides={'),
+        (EXPERIMENT, ['--cfg-options', 'randomness.seed=7'], '--seeds'),
+        ("methods = dict(a=dict(config='adaprompt_imagenet_r'))", [], 'Leave out --corruptions'),
+        (
+            "z = dict(config='demo')\n"
+            'parts = dict(a=dict(methods=dict(A=z)), b=dict(methods=dict(B=z)))',
+            ['--only', 'a', '--methods', 'B'],
+            'a has none of these methods',
+        ),
     ],
 )
 def test_a_mistake_gets_one_line_before_any_work(sweep, text, flags, expected):
     assert expected in sweep(text, *flags).refusal
     assert not Path('out').exists()
+
+
+@pytest.mark.parametrize('images', ['severity=1', "protocol='few_classes'", 'limit=7'])
+def test_the_baseline_runs_on_each_methods_own_images(sweep, images):
+    text = f"""
+baseline = dict(config='zeroshot_cifar10c')
+methods = dict(Same=dict(baseline, {images}))
+"""
+    assert to_do(sweep(text, '--dry-run')) == 2  # It is that very method, on fog and on snow.
+
+
+def test_a_condition_adds_to_a_methods_settings(sweep):
+    sweep("""
+small = dict(model=dict(buffer=dict(capacity=8)))
+methods = dict(A=dict(config='adaprompt_cifar10c', protocol='continual', overrides=small))
+conditions = [dict(protocol='class_sorted', overrides=dict(model=dict(optimizer=dict(lr=0.1))))]
+""")
+    (settings,) = [record['settings'] for record in records().values()]
+    assert settings['protocol']['name'] == 'continual+class_sorted'
+    assert settings['method']['buffer']['capacity'] == 8
+    assert settings['method']['optimizer']['lr'] == 0.1
+
+
+def test_notes_beside_the_weights_repeat_nothing_and_old_tables_go(sweep, tiny_clip):
+    folder = shutil.copytree(tiny_clip.removeprefix('local-dir:'), Path('model'))
+    sweep(EXPERIMENT, '--seeds', 0, backbone='local-dir:model')
+    (folder / 'README.md').write_text('Notes')
+    Path('out/report/results-edited.md').write_text('Mine')
+    both = EXPERIMENT + "show = ['summary', 'domains']"
+    assert to_do(sweep(both, '--seeds', 0, backbone='local-dir:model')) == 0
+    tables = sorted(path.stem for path in Path('out/report').glob('*.md'))
+    assert tables == ['results-domains', 'results-edited', 'results-summary']
 
 
 def test_fetch_says_whether_everything_is_there(adaprompt, small_run):

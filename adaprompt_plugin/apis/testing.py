@@ -10,6 +10,7 @@ from mmengine.config import Config
 from mmengine.evaluator import DumpResults
 
 from ..errors import UserError
+from ..evaluation.record import FILE_NAME
 from ..files import require_writable, write_bytes
 from ..registry import RUNNERS
 
@@ -31,6 +32,8 @@ def run_test(cfg: Config, out: str | None = None, out_item: str | None = None) -
     if out or out_item:
         if not out or suffix not in SUFFIXES[item]:
             raise UserError(f'Give --out a file that ends in {" or ".join(SUFFIXES[item])}.')
+        if Path(out).resolve() == Path(cfg.work_dir, FILE_NAME).resolve():
+            raise UserError(f"--out would overwrite the run's own {FILE_NAME}. Choose another.")
         require_writable(out)
 
     runner = RUNNERS.build(cfg)

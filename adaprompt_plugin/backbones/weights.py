@@ -72,7 +72,8 @@ class Weights:
         """The user's own files behind this model, which may change under the same name."""
         if self.name.startswith(LOCAL):
             folder = Path(self.name.removeprefix(LOCAL))
-            return sorted(path for path in folder.iterdir() if path.is_file())
+            files = (path for path in folder.glob('[!.]*') if path.is_file())
+            return sorted(path for path in files if path.suffix not in ('', '.md'))  # Not notes.
         return [Path(self.pretrained)] if self.pretrained and not self.tag else []
 
     def load(self) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..engine.runner import check_config
+from ..engine.checks import check_config
 from ..errors import require_count
 from ..evaluation.table import text_table
 from .timing import Chunks, Timing, find_chunks, in_new_process, run_once, time_rounds, time_sweep

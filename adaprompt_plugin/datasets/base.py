@@ -76,4 +76,14 @@ def domains_of(dataset: Any) -> list[Domain]:
 def classes_of(dataset: Any) -> list[str]:
     if not (classes := dataset.metainfo.get('classes')):
         raise UserError(f'{type(dataset).__name__} has no class names. Set its `classes`.')
-    return list(classes)
+    names = [str(name).removeprefix('\ufeff') for name in classes]  # mmpretrain keeps the mark.
+    folders = list(getattr(dataset, 'folder_to_idx', None) or ())
+    for hidden in (folder for folder in folders if folder.startswith('.')):
+        raise UserError(f'mmpretrain takes the hidden folder {hidden} for a class. Move it away.')
+    for name, folder in zip(names, folders, strict=False):
+        if name != folder and name in folders:
+            raise UserError(
+                f'The folder {folder!r} would get the class {name!r}. '
+                'List `classes` in the sorted order of the folders, or leave it out.'
+            )
+    return names

@@ -10,7 +10,7 @@ from mmpretrain.engine import VisualizationHook
 
 from ..datasets.base import classes_of
 from ..datasets.store import store_root
-from ..errors import UserError
+from ..errors import UserError, require_flags
 from ..evaluation.record import FILE_NAME, make_record, score_domains
 from ..evaluation.table import results_table
 from ..log import info, warn
@@ -55,6 +55,7 @@ class AdaptationHook(Hook):
         for name, value in dict(snapshot_seconds=snapshot_seconds, log_seconds=log_seconds).items():
             if not isinstance(value, int | float) or not value >= 0:
                 raise UserError(f'{name} must be a number of at least 0, not {value!r}.')
+        require_flags(store_features=store_features or False)
         self.store_features, self.epilogue = store_features, epilogue
         self.snapshot_seconds, self.log_seconds = snapshot_seconds, log_seconds
         self.source: Any = None

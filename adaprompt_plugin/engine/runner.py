@@ -16,41 +16,16 @@ from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from torch import nn
 
-from ..backbones.weights import Weights
 from ..datasets.base import classes_of
-from ..errors import UserError, require_count
+from ..errors import UserError
 from ..files import write_bytes
-from ..methods.state import read_state
-from ..prompts import PromptEnsemble
-from ..registry import BUFFERS, HOOKS, MODELS, RUNNERS, build
-from ..settings import protocol_of, resolve, resolve_dataset
-from .hook import AdaptationHook, checkpoint_path
+from ..registry import MODELS, RUNNERS, build
+from .checks import check_config
+from .hook import AdaptationHook
 from .ranks import Ranks, start_process_group
 
 PREAMBLE = ('\n---', 'Config:', 'Hooks will be executed')
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def check_config(cfg: Any) -> None:
-    """Refuse what can be refused without fetching or loading data or weights."""
-    model = resolve(MODELS, cfg['model'])
-    if 'name' in model.get('backbone', {}):
-        Weights.find(model['backbone']['name'], model['backbone']['pretrained'])
-    if model.get('buffer'):
-        build(BUFFERS, model['buffer'])
-    if model.get('prompts', {}).get('type') == PromptEnsemble.__name__:
-        build(MODELS, model['prompts'])
-    resolve_dataset(cfg['test_dataloader']['dataset'])
-    protocol_of(cfg)
-    require_count('The batch size', cfg['test_dataloader'].get('batch_size', 1))
-    if (seed := cfg.get('randomness', {}).get('seed')) is not None:
-        require_count('The seed', seed, least=0)
-        if seed >= 2**32:
-            raise UserError(f'The seed must be below {2**32}.')
-    if hook := cfg.get('default_hooks', {}).get('adaptation'):
-        build(HOOKS, {key: value for key, value in hook.items() if key != 'priority'})
-    if checkpoint := checkpoint_path(cfg.get('load_from')):
-        read_state(checkpoint)
 
 
 @RUNNERS.register_module()

@@ -14,7 +14,7 @@ from ..backbones import OpenCLIP
 from ..errors import UserError, first_line, memory_bounded_by, require_number
 from ..files import PathLike
 from ..prompts import PromptEnsemble
-from ..registry import MODELS, OPTIMIZERS, build
+from ..registry import MODELS, OPTIMIZERS, build, find_class
 from . import state as states
 from .functional import require_finite
 
@@ -129,6 +129,8 @@ class Method(BaseModel):
 
     def build_optimizer(self, cfg: Cfg) -> torch.optim.Optimizer:
         require_number('optimizer.lr', cfg.get('lr', 0))
+        if issubclass(find_class(OPTIMIZERS, cfg), torch.optim.LBFGS):
+            raise UserError('LBFGS evaluates the loss many times a step. Choose another optimizer.')
         try:
             return build(OPTIMIZERS, cfg, params=list(self.tuned_parameters().values()))
         except (TypeError, ValueError) as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..backbones.weights import Weights
 from ..errors import UserError, require_count
 from ..files import require_writable
 from ..methods.state import read_state
@@ -61,6 +62,8 @@ def make_plan(job: Job) -> Plan:
         labels = read_labels(job.labels, inputs.paths, classes)
     recipe = make_recipe(job.method, classes, state=job.load_state, **job.model_options)
 
+    if 'name' in (backbone := recipe.cfg.model.backbone):
+        _check_overlaps(job, Weights.find(backbone.name, backbone.get('pretrained')).local_files())
     check_output(job.out)
     for path in filter(None, (job.report, job.save_state)):
         require_writable(path)
@@ -82,11 +85,12 @@ def _classes(job: Job, inputs: Inputs) -> Sequence[str]:
     raise UserError('Name the classes with --classes, --classes-file or --class-folders.')
 
 
-def _check_overlaps(job: Job) -> None:
+def _check_overlaps(job: Job, weights: Sequence[Path] = ()) -> None:
     """No output may take the place of an input, or of another output."""
     read = [('IMAGES', path) for path in job.images]
     read += [('--classes-file', job.classes_file or ''), ('--labels', job.labels or '')]
     read += [('--method', job.method), ('--load-state', job.load_state or '')]
+    read += [('a file of the model', str(path)) for path in weights]
     taken = {os.path.realpath(path): flag for flag, path in read if os.path.isfile(path)}
     written = {
         '--out': job.out,

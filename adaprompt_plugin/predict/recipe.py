@@ -13,7 +13,7 @@ from mmengine.device import get_device
 from ..backbones.lengths import too_long
 from ..backbones.weights import HUB, LOCAL, Weights
 from ..config import choose_backbone, override, read_config, shipped
-from ..engine.runner import check_config
+from ..engine.checks import check_config
 from ..errors import UserError, first_line, unknown
 from ..files import PathLike
 from ..methods import Method

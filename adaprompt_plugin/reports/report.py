@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     require_writable(out / 'index.html')
     with matplotlib.rc_context(STYLE):
         shown = [(section, _write_section(section, out)) for section in sections]
+    if out == folder / 'report':
+        _remove_stale(out, sections, {block['stem'] for _, blocks in shown for block in blocks})
     template = Path(__file__).with_name('page.html').read_text('utf-8')
     page = jinja2.Template(template, autoescape=True, trim_blocks=True)
     text = page.render(title=folder.resolve().name, sections=shown)
@@ -45,6 +48,15 @@ def _write_section(section: Section, out: Path) -> list[dict[str, Any]]:
                 content = _write_picture(item, stem)
             blocks.append(dict(content, caption=caption, notes=item.notes, stem=stem.name))
     return blocks
+
+
+def _remove_stale(out: Path, sections: list[Section], stems: set[str]) -> None:
+    """Files of an earlier report on these parts, which had other views or conditions."""
+    names, views = '|'.join(re.escape(section.name) for section in sections), '|'.join(VIEWS)
+    ours = re.compile(rf'({names})(-({views}))?(-\d+)?\.(md|tex|csv|png|pdf)')
+    for path in out.glob('*'):
+        if ours.fullmatch(path.name) and path.stem not in stems:
+            path.unlink(missing_ok=True)
 
 
 def _write_table(table: Table, caption: str, stem: Path) -> dict[str, Any]:

@@ -11,14 +11,16 @@ from mmengine.config import Config
 
 from ..config import load_config, read_config, shipped
 from ..datasets.corruptions import CorruptionDataset
-from ..errors import UserError, require_choice, require_count
+from ..errors import UserError, refuse_misspelt, require_choice, require_count
 from ..registry import DATASETS, MODELS, arguments, find_class, parameters
 from ..reports.labels import condition_label
 from ..reports.views import VIEWS
+from ..settings import flatten, protocol_of
 
 Options = dict[str, Any]  # Arguments of `load_config`.
 OPTIONS = [name for name in inspect.signature(load_config).parameters if name != 'seed']
 PART_KEYS = ('methods', 'conditions', 'show', 'baseline')
+CORRUPTION_FLAGS = {'corruptions', 'severity'}
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Part:
                 raise UserError(f'A method or condition is written dict(...), not {options!r}.')
             for key in options:
                 require_choice('experiment option', key, OPTIONS)
+            if not isinstance(options.get('overrides', {}), Mapping):
+                raise UserError("Write overrides={'model.buffer.capacity': 16, ...}.")
 
     @property
     def views(self) -> list[str]:
@@ -78,6 +82,7 @@ class Experiment:
         if 'model' in values:
             seed = values.get('randomness', {}).get('seed') or 0
             values = dict(methods={path.stem: dict(config=str(path))}, seeds=[seed])
+        refuse_misspelt(name, values, [*PART_KEYS, 'parts', 'seeds'])
         if 'methods' not in values and 'parts' not in values:
             raise UserError(f"{name} names no runs. Write methods = {{'A': dict(config=...)}}.")
         whole = {key: values[key] for key in (*PART_KEYS, 'title') if key in values}
@@ -91,12 +96,18 @@ class Experiment:
         for seed in seeds:
             require_count('A seed', seed, least=0)
         built = {str(key): Part(**arguments(Part, part)) for key, part in parts.items()}
+        for key in whole.keys() & PART_KEYS:
+            if not any(key in part for part in parts.values()):
+                raise UserError(f'{name} has parts, so {key} counts only within one. Move it.')
         return cls(path, built, list(dict.fromkeys(seeds)), flags)
 
-    def keep_methods(self, names: Sequence[str]) -> None:
+    def keep_methods(self, names: Sequence[str], only: Sequence[str] | None = None) -> None:
         known = dict.fromkeys(name for part in self.parts.values() for name in part.methods)
         for name in names:
             require_choice('method', name, known)
+        for key in self.parts.keys() & set(only or ()):
+            if not self.parts[key].methods.keys() & set(names):
+                raise UserError(f'{key} has none of these methods. Check --only and --methods.')
         self.parts = {
             key: replace(part, methods=kept)
             for key, part in self.parts.items()
@@ -109,6 +120,8 @@ class Experiment:
         cells = {name: list(self._cells(self.parts[name])) for name in only or self.parts}
         for key in self.flags.get('overrides', {}).keys() - self._applied:
             raise UserError(f'No method here has the setting {key}. Check --cfg-options.')
+        for key in (self.flags.keys() & CORRUPTION_FLAGS) - self._applied:
+            raise UserError(f'No data set here has {key}. Leave out --{key}.')
         return cells
 
     def _cells(self, part: Part) -> Iterator[Cell]:
@@ -119,16 +132,16 @@ class Experiment:
                 continue
             seen.add(label)
             for name, method in part.methods.items():
-                images = {key: method[key] for key in method.keys() & {'limit', 'corruptions'}}
-                baseline = part.baseline and self._load(_merge(part.baseline, images, condition))
-                yield Cell(
-                    str(name), label, self._load(_merge(method, condition)), baseline or None
-                )
+                cfg, baseline = self._load(_merge(method, condition)), None
+                if part.baseline:
+                    baseline = self._load(_merge(part.baseline, condition))
+                    _copy_images(cfg, baseline)
+                yield Cell(str(name), label, cfg, baseline)
 
     def _as_flagged(self, condition: Options) -> Options:
         """The condition's own options, with the values that they will really have."""
         merged = _merge(condition, self.flags)
-        overrides = {key: merged['overrides'][key] for key in condition.get('overrides', {})}
+        overrides = {key: merged['overrides'][key] for key in _merge(condition)['overrides']}
         return {key: merged[key] for key in condition} | dict(overrides=overrides)
 
     def _load(self, options: Options) -> Config:
@@ -137,14 +150,17 @@ class Experiment:
         if (beside := self.path.parent / options['config']).is_file():
             options = dict(options, config=beside)
         flags = self._flags_for(load_config(**options))
-        self._applied |= flags['overrides'].keys()
-        return load_config(**_merge(options, flags))
+        self._applied |= {*flags, *flags['overrides']}
+        options = _merge(options, flags)
+        if 'randomness.seed' in options['overrides']:
+            raise UserError('A sweep sets randomness.seed itself. Use seeds = [...] or --seeds.')
+        return load_config(**options)
 
     def _flags_for(self, cfg: Config) -> Options:
         """ImageNet-R has no severity, and zero-shot has no buffer."""
         flags = dict(self.flags)
         if not issubclass(find_class(DATASETS, cfg.test_dataloader.dataset), CorruptionDataset):
-            flags = {key: flags[key] for key in flags.keys() - {'corruptions', 'severity'}}
+            flags = {key: flags[key] for key in flags.keys() - CORRUPTION_FLAGS}
         known = {'type', *parameters(find_class(MODELS, cfg.model))}
         flags['overrides'] = {
             key: value
@@ -154,8 +170,17 @@ class Experiment:
         return flags
 
 
+def _copy_images(source: Config, target: Config) -> None:
+    """Have `target` run on the images of `source`. Its resets and batches stay its own."""
+    chosen = protocol_of(source)
+    images = dict(gradual=chosen.gradual, classes=chosen.classes, limit=chosen.limit)
+    target.merge_from_dict(dict(protocol=images))
+    for key in source.test_dataloader.keys() & {'dataset', 'sampler'}:
+        target.test_dataloader[key] = source.test_dataloader[key]
+
+
 def _merge(*layers: Options) -> Options:
-    """Later layers win, except that they never widen a limit or a choice of corruptions."""
+    """Later layers win. But protocols add up, and limits and choices of corruptions only narrow."""
     merged: Options = {}
     for layer in layers:
         if 'backbone' in layer and str(layer['backbone']).startswith(('local-dir:', 'hf-hub:')):
@@ -163,7 +188,12 @@ def _merge(*layers: Options) -> Options:
         earlier = merged.get('corruptions') or ()
         common = [name for name in layer.get('corruptions') or () if name in earlier]
         merged |= layer | (dict(corruptions=common) if common else {})
-    merged['overrides'] = {k: v for layer in layers for k, v in layer.get('overrides', {}).items()}
+    merged['overrides'] = {
+        key: value for layer in layers for key, value in flatten(layer.get('overrides', {})).items()
+    }
+    protocols = [layer['protocol'] for layer in layers if layer.get('protocol')]
+    if len(protocols) > 1:
+        merged['protocol'] = [n for p in protocols for n in ([p] if isinstance(p, str) else p)]
     if limits := [layer['limit'] for layer in layers if layer.get('limit') is not None]:
         for limit in limits:
             require_count('limit', limit)

@@ -11,9 +11,9 @@ from mmengine.registry import DefaultScope
 
 from ..backbones.weights import Weights
 from ..datasets.base import classes_of
+from ..engine.checks import check_config
 from ..engine.description import fingerprint
 from ..engine.hook import checkpoint_path
-from ..engine.runner import check_config
 from ..errors import UserError, first_line
 from ..files import digest, file_digest
 from ..registry import DATASETS, MODELS, find_class, parameters
