@@ -74,6 +74,7 @@ def in_new_process(function: Callable[..., Result], *args: Any) -> Result:
 
 def _quietly(function: Callable[..., Result], *args: Any) -> Result:
     logging.disable(logging.WARNING)  # Random weights are fine for timing.
+    multiprocessing.set_start_method(None, force=True)  # Else mmengine warns as it sets its own.
     return function(*args)
 
 
