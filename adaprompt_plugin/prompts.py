@@ -91,8 +91,10 @@ class PromptEnsemble(nn.Module):
         if self._latest is None or not torch.equal(self._latest[0], self.context):
             self._latest = None  # Frees the old graph before the new one is built.
             with torch.inference_mode(False), torch.enable_grad():
-                features = self._features(self.context)
-                self._latest = self.context.detach().clone(), features
+                # A copy, since a reset writes into the context even where its value stays.
+                context = self.context.clone()
+                features = self._features(context)
+                self._latest = context.detach(), features
             if features.requires_grad:
                 features.register_hook(self._forget)
         return self._latest[1]

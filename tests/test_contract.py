@@ -56,8 +56,9 @@ def make(request, loaded):
     if buffer := cfg.get('buffer', defaults.get('buffer')):
         cfg['buffer'] = dict(buffer, capacity=6, threshold=0.3)
 
-    def make(classes=CLASSES):
+    def make(classes=CLASSES, **prompts):
         model = MODELS.build(dict(cfg, backbone=clone(loaded)))
+        vars(model.prompts).update(prompts)
         if classes is not None:
             model.set_classes(classes)
         return model
@@ -262,3 +263,17 @@ def test_its_settings_are_plain_values_that_survive_a_dump(name, tmp_path):
     model = dict(METHODS[name], backbone=dict(type='OpenCLIP', name='RN50'))
     Config(dict(model=resolve(MODELS, model))).dump(tmp_path / 'dumped.py')
     assert resolve(MODELS, Config.fromfile(tmp_path / 'dumped.py').model) == resolve(MODELS, model)
+
+
+def test_recomputed_activations_outlast_resets_and_restored_state(make):
+    """As with many classes, where the backward pass runs the text tower again."""
+    held, recomputed = make(), make(max_tokens=16)
+    outputs = []
+    for model in held, recomputed:
+        model.reset()
+        for batch in batches(model):
+            logits = model.step(batch)
+            model.set_state(model.get_state())
+        outputs.append(logits.softmax(dim=-1))
+    assert recomputed.updates == held.updates
+    torch.testing.assert_close(*outputs, atol=2e-3, rtol=0)
