@@ -56,7 +56,7 @@ def cut_down(command, arguments, backbone):
         return flags
     flags += ['--data-root', 'data', '--limit', 2]
     if command == 'sweep' or not re.search(r'imagenet_[^c]', ' '.join(arguments)):
-        flags += ['--corruptions', 'fog']
+        flags += ['--corruptions', 'noise' if 'demo' in arguments[0] else 'fog']
     if command == 'sweep':
         flags += ['--seeds', 0]
         # test_paper.py runs these two whole.
