@@ -226,6 +226,16 @@ methods = dict(Same=dict(baseline, {images}))
     assert to_do(sweep(text, '--dry-run')) == 2  # It is that very method, on fog and on snow.
 
 
+def test_a_part_without_the_chosen_methods_stays_in_the_report(sweep):
+    text = """
+zeroshot = dict(config='zeroshot_cifar10c')
+parts = dict(a=dict(methods=dict(A=zeroshot), title='First'), b=dict(methods=dict(B=zeroshot)))
+"""
+    sweep(text)
+    assert to_do(sweep(text, '--methods', 'B')) == 0
+    assert 'First' in Path('out/report/index.html').read_text()
+
+
 def test_a_condition_adds_to_a_methods_settings(sweep):
     sweep("""
 small = dict(model=dict(buffer=dict(capacity=8)))

@@ -73,6 +73,9 @@ class Experiment:
     flags: Options
     _applied: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.part_names = list(self.parts)  # Also those that `keep_methods` leaves out.
+
     @classmethod
     def read(cls, name: str, seeds: Sequence[int] | None, flags: Options) -> 'Experiment':
         """An experiment, by its file or shipped name. A plain config is one with a single run."""
