@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     cluster = Cluster(**requests) if args.slurm and not args.dry_run else None
     experiment = Experiment.read(args.experiment, args.seeds, run_options(args))
     if args.methods:
-        experiment.keep_methods(args.methods, args.only)
+        experiment.keep_methods(args.methods)
     folder = Path(args.work_dir or f'work_dirs/{experiment.path.stem}')
     sweep = Sweep(experiment, folder, args.only, fetch=not args.dry_run)
     print(sweep.describe_work(), flush=True)

@@ -17,16 +17,17 @@ CLASS_HEADINGS = (
     *('class', 'classes', 'classname', 'classnames', 'category', 'categories', 'categoryname'),
     *('label', 'labels', 'labelname'),
 )
+NAME_HEADINGS = (*CLASS_HEADINGS, 'name', 'names')  # In a table of labels, a name is a file's.
 
 
 def read_classes(path: PathLike) -> list[str]:
     suffix = Path(path).suffix.lower()
     if suffix in TABLES:
-        rows = read_columns(path, {'class': (*CLASS_HEADINGS, 'name', 'names')})
+        rows = read_columns(path, {'class': NAME_HEADINGS})
         names = [name for _, (name,) in rows if name]
     elif suffix in LISTS:
         names = read_lines(path)
-        if names and {*re.split('[,;|]', fold(names[0]))} & {*CLASS_HEADINGS, 'name', 'names'}:
+        if names and {*re.split('[,;|]', fold(names[0]))} & {*NAME_HEADINGS}:
             warn(f'{path}: {names[0]!r} is read as a class. If it is a header, use a .csv file.')
     else:
         raise UserError(f'{path} is not a class file. Give a .txt with one name a line, or a .csv.')

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +72,7 @@ class Experiment:
     seeds: list[int]
     flags: Options
     _applied: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self.part_names = list(self.parts)  # Also those that `keep_methods` leaves out.
+    _kept: Sequence[str] = ()  # Methods. Empty stands for all.
 
     @classmethod
     def read(cls, name: str, seeds: Sequence[int] | None, flags: Options) -> 'Experiment':
@@ -104,28 +102,28 @@ class Experiment:
                 raise UserError(f'{name} has parts, so {key} counts only within one. Move it.')
         return cls(path, built, list(dict.fromkeys(seeds)), flags)
 
-    def keep_methods(self, names: Sequence[str], only: Sequence[str] | None = None) -> None:
+    def keep_methods(self, names: Sequence[str]) -> None:
         known = dict.fromkeys(name for part in self.parts.values() for name in part.methods)
         for name in names:
             require_choice('method', name, known)
-        for key in self.parts.keys() & set(only or ()):
-            if not self.parts[key].methods.keys() & set(names):
-                raise UserError(f'{key} has none of these methods. Check --only and --methods.')
-        self.parts = {
-            key: replace(part, methods=kept)
-            for key, part in self.parts.items()
-            if (kept := {name: run for name, run in part.methods.items() if name in names})
-        }
+        self._kept = names
 
     def cells(self, only: Sequence[str] | None = None) -> dict[str, list[Cell]]:
         for name in only or ():
             require_choice('part', name, self.parts)
-        cells = {name: list(self._cells(self.parts[name])) for name in only or self.parts}
+            if not self._methods(self.parts[name]):
+                raise UserError(f'{name} has none of these methods. Check --only and --methods.')
+        names = [name for name in only or self.parts if self._methods(self.parts[name])]
+        cells = {name: list(self._cells(self.parts[name])) for name in names}
         for key in self.flags.get('overrides', {}).keys() - self._applied:
             raise UserError(f'No method here has the setting {key}. Check --cfg-options.')
         for key in (self.flags.keys() & CORRUPTION_FLAGS) - self._applied:
             raise UserError(f'No data set here has {key}. Leave out --{key}.')
         return cells
+
+    def _methods(self, part: Part) -> dict[str, Options]:
+        kept = self._kept or part.methods
+        return {name: method for name, method in part.methods.items() if name in kept}
 
     def _cells(self, part: Part) -> Iterator[Cell]:
         seen = set()
@@ -134,7 +132,7 @@ class Experiment:
             if label in seen:  # A flag has replaced what set the two apart.
                 continue
             seen.add(label)
-            for name, method in part.methods.items():
+            for name, method in self._methods(part).items():
                 cfg, baseline = self._load(_merge(method, condition)), None
                 if part.baseline:
                     baseline = self._load(_merge(part.baseline, condition))

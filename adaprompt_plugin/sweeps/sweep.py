@@ -99,7 +99,7 @@ class Sweep:
             time.sleep(POLL_SECONDS)
 
     def _prepare(self) -> list[list[PlannedUnit]]:
-        update_manifest(self.folder, self.parts, self.experiment.part_names)
+        update_manifest(self.folder, self.parts, self.experiment.parts)
         obstacles = self.obstacles()
         self._warn_once([f'Going on without some runs. {why}' for why in obstacles.values()])
         ready = []
