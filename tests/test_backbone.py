@@ -65,7 +65,7 @@ def test_preprocessing_gives_open_clips_own_tensor(tiny_clip, tmp_path, preproce
 def test_chunks_and_views_give_the_same_features(tiny_clip):
     whole, chunked = OpenCLIP(tiny_clip), OpenCLIP(tiny_clip, chunk_size=2)
     sizes = []
-    chunked.clip.visual.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    chunked.clip.visual.conv1.register_forward_hook(lambda _, __, out: sizes.append(len(out)))
     torch.testing.assert_close(chunked(PIXELS), whole(PIXELS))
     assert sizes == [2, 2, 1]
     views = PIXELS[:4].unflatten(0, (2, 2))
@@ -198,16 +198,18 @@ def test_under_amp_predictions_follow_float32_state_at_once(fitted_clip, monkeyp
 
 
 @pytest.mark.parametrize(
-    ('config', 'tower', 'setting'),
+    ('config', 'layer', 'setting'),
     [
-        ('zeroshot', 'visual', 'model.backbone.chunk_size'),
-        ('adaprompt', 'transformer', 'model.prompts.max_tokens'),
-        ('tent', 'visual', '--batch-size'),
+        ('zeroshot', 'visual.ln_post', 'model.backbone.chunk_size'),
+        ('adaprompt', 'ln_final', 'model.prompts.max_tokens'),
+        ('tent', 'visual.ln_post', '--batch-size'),
     ],
 )
-def test_running_out_of_memory_names_the_setting_to_lower(tiny_clip, config, tower, setting):
+def test_running_out_of_memory_names_the_setting_to_lower(tiny_clip, config, layer, setting):
     model = build_method(config, tiny_clip, ['cat', 'dog'])
-    getattr(model.backbone.clip, tower).register_forward_pre_hook(lambda *_: torch.empty(2**58))
+    model.backbone.clip.get_submodule(layer).register_forward_pre_hook(
+        lambda *_: torch.empty(2**58)
+    )
     with pytest.raises(UserError, match=f'Out of memory. Lower {setting}'):
         model.step(PIXELS if model.tunes_image_tower else model.backbone(PIXELS))
         model.set_classes(['fog', 'snow'])

@@ -123,7 +123,7 @@ def test_an_update_costs_one_text_pass(backbone):
         'adaprompt', backbone, CLASSES, **{'buffer.capacity': 1, 'buffer.threshold': 0}
     )
     passes = []
-    with backbone.clip.transformer.register_forward_hook(lambda *_: passes.append(1)):
+    with backbone.clip.ln_final.register_forward_hook(lambda *_: passes.append(1)):
         for seed in range(4):
             model.test_step(dict(features=randn(2, DIM, seed=seed)))
     assert len(passes) == model.updates == 4

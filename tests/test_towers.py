@@ -28,6 +28,7 @@ COCA = dict(
 SIGLIP = dict(no_causal_mask=True, pool_type='last', proj_bias=True)
 TOWERS = dict(
     clip={},
+    quick_gelu=dict(quick_gelu=True, text_cfg=dict(SHORT, ls_init_value=0.5)),
     custom_text=dict(custom_text=True, text_cfg=dict(SHORT, proj_bias=True)),
     custom_blocks=dict(text_cfg=dict(SHORT, qk_norm=True, scale_heads=True, proj_type='none')),
     bidirectional=dict(custom_text=True, text_cfg=dict(SHORT, no_causal_mask=True)),
@@ -250,8 +251,8 @@ def test_memory_is_bounded_in_the_classes_with_the_same_gradient(tower):
 
 def test_the_causal_tower_runs_over_no_padding_and_each_prompt_once(tower):
     shapes = []
-    transformer = tower('clip').clip.transformer
-    with transformer.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape)):
+    attention = tower('clip').clip.transformer.resblocks[0].attn
+    with attention.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape)):
         build_method('zeroshot', tower('clip'), ['cat', 'sea lion'])
     # The start token and "a photo of a", then "cat . END" and "sea lion . END".
     assert shapes == [(1, 5 + 3 + 4, TEXT['width'])]

@@ -15,6 +15,7 @@ from ..errors import UserError, memory_bounded_by, require_count
 from ..files import digest
 from ..log import warn
 from ..registry import MODELS
+from .image import encode_image
 from .text import TextTower
 from .weights import HUB, Weights
 
@@ -138,7 +139,7 @@ class OpenCLIP(nn.Module):
             memory_bounded_by('--batch-size' if gradients else setting),
             torch.autocast(self.device.type, self.amp_dtype, amp, cache_enabled=False),
         ):
-            parts = [self.clip.encode_image(self.normalize(part)) for part in images.split(chunk)]
+            parts = [encode_image(self.clip, self.normalize(part)) for part in images.split(chunk)]
         return torch.cat(parts).float().unflatten(0, pixels.shape[:-3])
 
     def feature_key(self) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
+from .blocks import outputs_at
 from .packing import FIXED, Packs, pack
 
 CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
@@ -149,8 +150,7 @@ class TextTower:
         x = x + tower.positional_embedding[packs.positions]
         heads = tower.transformer.resblocks[0].attn.num_heads
         mask = torch.where(packs.visible, 0.0, -torch.inf).repeat_interleave(heads, dim=0)
-        x = tower.transformer(x, attn_mask=mask)
-        x = tower.ln_final(x.flatten(0, 1)[packs.ends])
+        x = tower.ln_final(outputs_at(packs.ends, tower.transformer, x, mask))
         projection = tower.text_projection
         if projection is None:
             return x
