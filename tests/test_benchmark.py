@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 RATIO = r'(\d+\.\d+) \((\d+\.\d+) to (\d+\.\d+)\)'
 
@@ -10,14 +11,30 @@ RATIO = r'(\d+\.\d+) \((\d+\.\d+) to (\d+\.\d+)\)'
 @pytest.mark.slow
 def test_it_prints_ratios_with_their_spread(adaprompt, tiny_clip):
     flags = ['--classes', 10, '--rounds', 2, '--batches', 2, '--only', 'classes', 'stored']
-    outcome = adaprompt('benchmark', '--backbone', tiny_clip, *flags, 'workers')
+    methods = ['--methods', 'adaprompt', 'adaprompt_plus']
+    outcome = adaprompt('benchmark', '--backbone', tiny_clip, *methods, *flags, 'workers')
 
     assert outcome.status == 0, outcome.err
     ratios = [tuple(map(float, found)) for found in re.findall(RATIO, outcome.out)]
-    assert len(ratios) == 3
+    assert len(ratios) == 4
     assert all(0 < lowest <= median <= highest for median, lowest, highest in ratios)
     (row,) = [line for line in outcome.out.splitlines() if line.startswith('adaprompt ')]
     assert sum(map(float, re.findall(r'(\S+)%', row))) == pytest.approx(100, abs=0.2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason='the benchmark would time the GPU')
+@pytest.mark.parametrize('capable', [True, False])
+def test_amp_is_set_against_both_precisions_or_not_timed(
+    adaprompt, tiny_clip, monkeypatch, capable
+):
+    monkeypatch.setattr('adaprompt_plugin.backbones.open_clip.cpu_has_bfloat16', lambda: capable)
+    monkeypatch.setattr('adaprompt_plugin.benchmark.suite.in_new_process', lambda f, *a: f(*a))
+    outcome = adaprompt('benchmark', '--backbone', tiny_clip, '--only', 'amp', '--rounds', 2)
+
+    assert outcome.status == 0, outcome.err
+    rivals = re.findall(r'^adaprompt +10 +(\w+), \d+ +\d', outcome.out, re.MULTILINE)
+    assert rivals == (['float32', 'bfloat16'] if capable else [])
+    assert ('was not timed' in outcome.out) != capable
 
 
 @pytest.mark.parametrize(

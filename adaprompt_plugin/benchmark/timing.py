@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from ..registry import MODELS, RUNNERS, build
 from ..sweeps.experiment import Experiment
 from ..sweeps.sweep import Sweep
 from .bare import bare_seconds, best_chunk, now
-from .workload import BATCH, Workload
+from .workload import BATCH, Workload, fill_memory
 
 Result = TypeVar('Result')
 Chunks = Mapping[torch.dtype | None, int]  # The best for bare encoding, by precision.
@@ -56,7 +57,9 @@ class Stopwatch(Hook):
         def clocks() -> np.ndarray:
             return np.array([now(backbone.device), counters['data'], counters['encode']])
 
-        if batch_idx and batch_idx % period == 0:
+        if not batch_idx:
+            fill_memory(runner.model)
+        elif batch_idx % period == 0:
             seconds = clocks() - self.started
             self.spent += seconds
             self.timing.ours.append(seconds[0] / (self.batches * BATCH))
@@ -82,7 +85,8 @@ def find_chunks(backbone_cfg: Mapping[str, Any], amp: bool) -> Chunks:
     """For float32, and for mixed precision if it is asked for and the device has it."""
     backbone = build(MODELS, backbone_cfg).to(get_device())
     backbone.set_amp(amp)
-    return {dtype: best_chunk(backbone, dtype) for dtype in {None, backbone.amp_dtype}}
+    precisions = dict.fromkeys([None, backbone.amp_dtype])
+    return {dtype: best_chunk(backbone, dtype) for dtype in precisions}
 
 
 def time_rounds(workload: Workload, chunks: Chunks, rounds: int, batches: int) -> Timing:
@@ -118,6 +122,9 @@ def run_once(workload: Workload, batches: int, *hooks: Hook) -> Record:
 def time_sweep(workload: Workload, batches: int, workers: list[int]) -> list[float]:
     """Seconds for a sweep of four streams, with each number of one-thread CPU workers in turn."""
     os.environ.update(OMP_NUM_THREADS='1', CUDA_VISIBLE_DEVICES='')
+    with open(os.devnull, 'w') as nowhere:  # The workers' accuracy, and their warnings about it.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(nowhere.fileno(), stream.fileno())
     seconds = []
     for count in workers:
         with tempfile.TemporaryDirectory() as folder:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from mmengine.config import Config
 
 from ..config import load_config
@@ -12,6 +14,7 @@ from ..datasets.base import WHOLE, Domain, DomainDataset
 from ..datasets.cifar_c import CIFAR10C, CIFAR100C
 from ..datasets.wordnet import class_names
 from ..errors import UserError
+from ..methods import AdaPromptPlus, Method
 from ..registry import DATASETS
 
 BATCH = 64
@@ -42,6 +45,13 @@ def names_of(count: int) -> list[str]:
         raise UserError(f'The benchmark takes 2 to {len(imagenet)} classes, not {count}.')
     known = [CIFAR10C.classes, CIFAR100C.classes, class_names('tiny', 'lemma')]
     return next((list(names) for names in known if len(names) == count), imagenet[:count])
+
+
+def fill_memory(model: Method) -> None:
+    """A fit costs most once the memory is full, which would take minutes of encoding."""
+    if isinstance(model, AdaPromptPlus):
+        noise = torch.randn(model.memory, model.seen.shape[1])
+        model.seen = F.normalize(noise, dim=-1).to(model.seen)
 
 
 @dataclass(frozen=True)
