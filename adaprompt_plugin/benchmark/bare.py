@@ -8,6 +8,7 @@ from ..backbones import OpenCLIP
 from .workload import BATCH
 
 CHUNKS = dict(cpu=(2, 4, 8, 16, 32), cuda=(32, 64, 128, 256))
+TURNS = 4  # Of each chunk size, before one is dropped.
 
 
 def now(device: torch.device) -> float:
@@ -30,8 +31,14 @@ def bare_seconds(backbone: OpenCLIP, dtype: torch.dtype | None, chunk: int, imag
 
 
 def best_chunk(backbone: OpenCLIP, dtype: torch.dtype | None) -> int:
+    """The sizes take short turns and the slowest drops out, since a machine's speed wanders."""
     on_gpu = backbone.device.type == 'cuda'
-    chunks, images = (CHUNKS['cuda'], 16 * BATCH) if on_gpu else (CHUNKS['cpu'], BATCH // 2)
-    # Twice, since the first pass also pays for warming up.
-    trials = [(bare_seconds(backbone, dtype, chunk, images), chunk) for chunk in chunks * 2]
-    return min(trials)[1]
+    chunks, images = (CHUNKS['cuda'], 16 * BATCH) if on_gpu else (CHUNKS['cpu'], BATCH // 8)
+    for chunk in chunks:  # A warm-up.
+        bare_seconds(backbone, dtype, chunk, 1)
+    totals = dict.fromkeys(chunks, 0.0)
+    while len(totals) > 1:
+        for chunk in [*totals] * TURNS:
+            totals[chunk] += bare_seconds(backbone, dtype, chunk, images)
+        del totals[max(totals, key=totals.__getitem__)]
+    return next(iter(totals))
