@@ -265,6 +265,13 @@ def test_state_of_other_classes_is_refused_before_the_weights_load(predict, monk
     assert 'other classes' in refusal
 
 
+def test_state_of_another_method_is_refused_and_opens_with_its_own(predict):
+    predict(*NAMED, '--method', 'adaprompt_plus', '--save-state', 'state.pth')
+    flags = ['--load-state', 'state.pth', '--no-adapt']
+    assert 'AdaPromptPlus. Give the config or --method' in predict(*flags).refusal
+    assert predict(*flags, '--method', 'adaprompt_plus').status == 0
+
+
 def test_unreadable_images_are_reported_and_the_rest_go_on(predict, photos):
     Path('photos/bear/broken.jpg').write_text('no image')
     Path('photos/fox/link.png').symlink_to('nowhere.png')
@@ -345,4 +352,4 @@ def test_the_verdict_weighs_corrected_against_spoilt_predictions(corrected, spoi
     predictions.labels[corrected : corrected + spoilt] = 1
     summary = summarise(make_report(predictions, Labels(np.zeros(100, int)), updates=1))
     assert verdict in summary
-    assert f'{corrected} predictions were corrected and {spoilt} spoilt' in summary
+    assert f'{corrected} became right and {spoilt} wrong' in summary

@@ -73,7 +73,14 @@ def read_state_for(path: PathLike, model: 'Method') -> dict[str, Any]:
         )
     for key in ('method', 'classes', 'templates', 'options'):
         if saved[key] != ours[key]:
-            raise UserError(f'{path} was adapted with other {key}: {saved[key]!r:.200}. Use those.')
+            raise mismatch(path, key, saved[key])
     if saved['state']['parameters'].keys() != model.tuned_parameters().keys():
         raise UserError(f'{path} and this model tune different parameters. Use the same options.')
     return saved['state']
+
+
+def mismatch(path: PathLike, key: str, saved: Any) -> UserError:
+    if key == 'method':
+        advice = 'Give the config or --method that it was saved with.'
+        return UserError(f'{path} was adapted with another method, {saved}. {advice}')
+    return UserError(f'{path} was adapted with other {key}: {saved!r:.200}. Use those.')

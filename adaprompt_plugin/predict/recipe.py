@@ -17,7 +17,7 @@ from ..engine.checks import check_config
 from ..errors import UserError, first_line, unknown
 from ..files import PathLike
 from ..methods import Method
-from ..methods.state import read_state
+from ..methods.state import mismatch, read_state
 from ..prompts import check_classes
 from ..registry import MODELS, build, find_class
 from ..settings import resolve
@@ -156,10 +156,8 @@ def _check(recipe: Recipe, saved: dict[str, Any] | None) -> None:
     templates = [templates] if isinstance(templates, str) else templates
     ours = dict(method=settings['type'], classes=recipe.classes, templates=templates)
     for key in ours:
-        if saved and saved[key] != ours[key]:
-            raise UserError(
-                f'{recipe.state} was adapted with other {key}: {saved[key]!r:.200}. Use those.'
-            )
+        if recipe.state and saved and saved[key] != ours[key]:
+            raise mismatch(recipe.state, key, saved[key])
 
     names = [name for name in recipe.classes if len(os.fsencode(name)) > SHORT_NAME_BYTES]
     if names and 'name' in (backbone := settings['backbone']):

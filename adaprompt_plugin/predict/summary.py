@@ -66,7 +66,7 @@ def _verdict(scores: dict[str, Any]) -> str:
     return (
         f'On {scores["images"]:,} labelled images: zero-shot {scores["zero_shot"]:.2f}%, '
         f'adapted {scores["adapted"]:.2f}%.\n'
-        f'{verdict}: {corrected:,} predictions were corrected and {spoilt:,} spoilt.'
+        f'{verdict}: of the predictions, {corrected:,} became right and {spoilt:,} wrong.'
     )
 
 
