@@ -3,7 +3,7 @@ seeds = [0, 1, 2, 3, 4]
 
 prompts = ['an image of a', 'a colorful image of a', 'a noisy picture of a']
 alone = {words: {'model.prompts.templates': [words + ' {}.']} for words in prompts}
-best_alone = alone['a colorful image of a']
+best_alone = alone['a noisy picture of a']
 
 source = dict(config='zeroshot_cifar10c')
 tpt = {'TPT': dict(config='tpt_cifar10c')}
