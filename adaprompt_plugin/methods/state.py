@@ -65,22 +65,24 @@ def read_state(path: PathLike) -> dict[str, Any]:
 def read_state_for(path: PathLike, model: 'Method') -> dict[str, Any]:
     """The state in `path`, unless it was adapted with something other than `model` has."""
     saved, ours = read_state(path), describe(model)
-    theirs, own = saved['backbone'], ours['backbone']
+    theirs, own = saved['backbone'], ours.pop('backbone')
     if any(theirs[key] != own[key] for key in ('sha256', 'activation')):
         raise UserError(
             f'{path} was adapted with another backbone: {theirs["name"]} '
             f'({theirs["activation"]}, weights {theirs["sha256"][:12]}). Use that one.'
         )
-    for key in ('method', 'classes', 'templates', 'options'):
-        if saved[key] != ours[key]:
-            raise mismatch(path, key, saved[key])
+    check_match(path, saved, ours)
     if saved['state']['parameters'].keys() != model.tuned_parameters().keys():
         raise UserError(f'{path} and this model tune different parameters. Use the same options.')
     return saved['state']
 
 
-def mismatch(path: PathLike, key: str, saved: Any) -> UserError:
-    if key == 'method':
-        advice = 'Give the config or --method that it was saved with.'
-        return UserError(f'{path} was adapted with another method, {saved}. {advice}')
-    return UserError(f'{path} was adapted with other {key}: {saved!r:.200}. Use those.')
+def check_match(path: PathLike, saved: dict[str, Any], ours: dict[str, Any]) -> None:
+    """Refuses a state that differs in any key of `ours`."""
+    for key in ours:
+        if saved[key] == ours[key]:
+            continue
+        if key == 'method':
+            advice = 'Give the config or --method that it was saved with.'
+            raise UserError(f'{path} was adapted with another method, {saved[key]}. {advice}')
+        raise UserError(f'{path} was adapted with other {key}: {saved[key]!r:.200}. Use those.')

@@ -17,7 +17,7 @@ from ..engine.checks import check_config
 from ..errors import UserError, first_line, unknown
 from ..files import PathLike
 from ..methods import Method
-from ..methods.state import mismatch, read_state
+from ..methods.state import check_match, read_state
 from ..prompts import check_classes
 from ..registry import MODELS, build, find_class
 from ..settings import resolve
@@ -154,10 +154,9 @@ def _check(recipe: Recipe, saved: dict[str, Any] | None) -> None:
     settings = resolve(MODELS, recipe.cfg.model)
     templates = settings['prompts']['templates']
     templates = [templates] if isinstance(templates, str) else templates
-    ours = dict(method=settings['type'], classes=recipe.classes, templates=templates)
-    for key in ours:
-        if recipe.state and saved and saved[key] != ours[key]:
-            raise mismatch(recipe.state, key, saved[key])
+    if recipe.state and saved:
+        ours = dict(method=settings['type'], classes=recipe.classes, templates=templates)
+        check_match(recipe.state, saved, ours)
 
     names = [name for name in recipe.classes if len(os.fsencode(name)) > SHORT_NAME_BYTES]
     if names and 'name' in (backbone := settings['backbone']):
