@@ -26,6 +26,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group('data').add_argument
     add('--data-root', help="the data set's folder, or its parent (default: data)")
     add('--corruptions', nargs='+', metavar='NAME', help='only these corruptions')
+    add('--domains', nargs='+', metavar='NAME', help='only these folders of domain_folders')
     add('--severity', type=int, help='from 1 to 5')
     add('--limit', type=int, help='the most images of each domain')
     add('--batch-size', type=int)
@@ -41,7 +42,7 @@ def add_experiment_options(parser: argparse.ArgumentParser) -> None:
 def run_options(args: argparse.Namespace) -> dict[str, Any]:
     """What was given of the model and data groups, as arguments of `load_config`."""
     names = ('backbone', 'pretrained', 'amp', 'data_root', 'corruptions', 'severity', 'limit')
-    options = {name: getattr(args, name) for name in (*names, 'batch_size')}
+    options = {name: getattr(args, name) for name in (*names, 'batch_size', 'domains')}
     options |= dict(download=args.yes, overrides=overrides(args))
     return {name: value for name, value in options.items() if value is not None}
 

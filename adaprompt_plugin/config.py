@@ -76,6 +76,7 @@ def load_config(
     amp: bool | None = None,
     store_features: bool | None = None,
     overrides: Mapping[str, Any] | None = None,
+    domains: Sequence[str] | None = None,
 ) -> Config:
     """`config` with the flags of `adaprompt test` applied. `overrides` is `--cfg-options`."""
     cfg = read_config(config)
@@ -95,6 +96,7 @@ def load_config(
     short_forms = {
         'test_dataloader.dataset.data_root': data_root,
         'test_dataloader.dataset.corruptions': corruptions,
+        'test_dataloader.dataset.domains': domains,
         'test_dataloader.dataset.severity': severity,
         'test_dataloader.dataset.download': download,
         'test_dataloader.batch_size': batch_size,
@@ -106,6 +108,7 @@ def load_config(
     override(cfg, {key: value for key, value in short_forms.items() if value is not None})
     override(cfg, overrides or {})
     flags = dict(data_root=data_root, corruptions=corruptions, severity=severity, download=download)
+    flags['domains'] = domains
     with blaming('test_dataloader'):
         _check_data_flags(cfg, [name for name, value in flags.items() if value is not None])
     return cfg

@@ -1,0 +1,4 @@
+_base_ = '../loader.py'
+
+# <class>/<image>
+test_dataloader = dict(dataset=dict(type='ClassFolders', data_root='data/classes'))
