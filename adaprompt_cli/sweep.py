@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_options(parser)
     add = parser.add_argument
     add('--methods', nargs='+', metavar='NAME', help='only these, as the experiment names them')
+    add('--rerun', nargs='+', metavar='NAME', help="discard these methods' results, and run them")
     add('--seeds', nargs='+', type=int, metavar='SEED', help="in the place of the experiment's")
     add('--work-dir', help='for the runs and the report (default: work_dirs/<experiment name>)')
     add('--dry-run', action='store_true', help='count the work, and change nothing')
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     experiment = Experiment.read(args.experiment, args.seeds, run_options(args))
     folder = Path(args.work_dir or f'work_dirs/{experiment.path.stem}')
     request = ArrayRequest(folder.absolute(), **given) if args.slurm and not args.dry_run else None
-    sweep = Sweep(experiment, folder, fetch=not args.dry_run, only=args.only, methods=args.methods)
+    sweep = Sweep(experiment, folder, not args.dry_run, args.only, args.methods, args.rerun or ())
     print(sweep.describe_plan(), flush=True)
     if args.dry_run:
         return 0

@@ -1,5 +1,6 @@
 """What a sweep keeps on disk: a folder for each unit, and `sweep.json`, which lists them."""
 
+import shutil
 import zipfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from ..errors import UserError
 from ..evaluation.record import FILE_NAME, read_record
 from ..files import read_checked_json, write_bytes, write_checked_json
 
-MANIFEST, FORMAT = 'sweep.json', 1
+MANIFEST, FORMAT = 'sweep.json', 2  # It is written as format 1 unless it has a grid.
+CLAIM, CLAIM_FORMAT = 'code.json', 1  # In the folder of a unit that runs a user's code.
 UNITS_FOLDER = 'units'
 LOG, ERROR = 'output.log', 'error.txt'  # In a unit's folder.
 ARCHIVES = ('predictions.npz', 'adapted.pth')
@@ -28,11 +30,23 @@ FileName = Annotated[str, Field(pattern=r'^[^/.\x00]+$')]
 Runs = Annotated[list[Annotated[list[FileName], Field(min_length=1)]], Field(min_length=1)]
 
 
+class _Candidate(BaseModel, extra='forbid'):
+    values: dict[str, Any]
+    runs: Runs  # On the validation domains.
+
+
+class _Grid(BaseModel, extra='forbid'):
+    validation: list[str]
+    candidates: list[_Candidate]
+    chosen: int | None
+
+
 class _Entry(BaseModel, extra='forbid'):
     method: str
     condition: str
     runs: Runs  # For each seed, the keys of its units.
     baseline: Runs | None
+    grid: _Grid | None = None
 
 
 class _Part(BaseModel):
@@ -88,6 +102,27 @@ class Unit:
     def clear_error(self) -> None:
         (self.folder / ERROR).unlink(missing_ok=True)
 
+    @property
+    def claimed_by(self) -> str | None:
+        """The digest of the user's code that this folder is for."""
+        if not (self.folder / CLAIM).exists():
+            return None
+        try:
+            return read_checked_json(self.folder / CLAIM, CLAIM_FORMAT)['code']
+        except UserError:  # Of a later format.
+            raise
+        except (ValueError, KeyError):
+            return 'unknown'
+
+    def claim(self, code: str) -> None:
+        write_checked_json(self.folder / CLAIM, dict(format=CLAIM_FORMAT, code=code))
+
+    def discard(self) -> None:
+        """So that it runs again from its start."""
+        shutil.rmtree(self.folder / 'snapshots', ignore_errors=True)
+        for name in (FILE_NAME, *ARCHIVES, ERROR):
+            (self.folder / name).unlink(missing_ok=True)
+
 
 def is_damaged_archive(path: Path) -> bool:
     """numpy and torch both write zip files, which have a checksum for each member."""
@@ -123,7 +158,8 @@ def update_manifest(folder: Path, parts: Parts, all_names: Collection[str]) -> N
     with FileLock(folder / LOCK):
         merged = (read_manifest(folder) if (folder / MANIFEST).exists() else {}) | parts
         kept = {name: merged[name] for name in all_names if name in merged}
-        write_checked_json(folder / MANIFEST, dict(format=FORMAT, parts=kept))
+        has_grid = any('grid' in cell for part in kept.values() for cell in part['cells'])
+        write_checked_json(folder / MANIFEST, dict(format=FORMAT if has_grid else 1, parts=kept))
 
 
 def units_in(folder: Path) -> list[Unit]:

@@ -12,8 +12,9 @@ from ...files import digest
 from ...log import warn
 from ...settings import Settings, comparable
 from ..sweep_folder import MANIFEST, UNITS_FOLDER, read_manifest
+from .choice import values_title
 from .exhibits import EXHIBITS
-from .results import Entry, Section
+from .results import Entry, Grid, Section
 from .titles import backbone_title, dataset_title
 
 SHOWN_OF_SINGLE_RUNS = ['summary', 'domains', 'calibration', 'cost', 'running', 'reliability']
@@ -48,12 +49,21 @@ def _sweep_sections(sweep: Path, root: Path) -> Iterator[Section]:
         found = [list(map(read, keys)) for keys in runs]
         return Entry(method, condition, found, baseline and entry('', condition, baseline))
 
+    def cell(grid: dict[str, Any] | None = None, **stored: Any) -> Entry:
+        found = entry(**stored)
+        if grid:
+            tried = [entry(values_title(c['values']), '', c['runs']) for c in grid['candidates']]
+            found.grid = Grid(grid['validation'], tried, grid['chosen'])
+        return found
+
     place = sweep.relative_to(root).parts
     for name, part in read_manifest(sweep).items():
         for exhibit in part['show']:
             require_choice(f'table or figure in {sweep / MANIFEST}:', exhibit, EXHIBITS)
-        title, entries = ': '.join([*place, part['title']]), [entry(**c) for c in part['cells']]
-        yield Section('-'.join([*place, name]), title, part['show'], entries)
+        title, entries = ': '.join([*place, part['title']]), [cell(**c) for c in part['cells']]
+        show = [exhibit for exhibit in part['show'] if exhibit != 'grid']
+        show += ['grid'] * any(found.grid for found in entries)  # A choice is always shown.
+        yield Section('-'.join([*place, name]), title, show, entries)
 
 
 def _single_runs_section(records: list[Record]) -> Section:

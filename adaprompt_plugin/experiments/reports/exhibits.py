@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from . import figures, tables
+from . import choice, figures, tables
 from .results import Entry
 
 
@@ -34,6 +34,7 @@ EXHIBITS = dict(
     class_accuracy=_overview('mean_class_accuracy', 'Mean per-class accuracy (%)'),
     worst_domain=_overview('worst_domain_accuracy', 'Accuracy on the worst domain (%)'),
     cost=Exhibit('Cost', tables.cost, timed=True),
+    grid=Exhibit('Validation accuracy of each candidate (%)', choice.table, per_condition=False),
     against_mean=_bars('Accuracy over the mean of all (points)', against_mean=True),
     against_baseline=_bars('Accuracy over the baseline (points)', against_mean=False),
     curve=Exhibit('Accuracy (%)', figures.curve, per_condition=False),

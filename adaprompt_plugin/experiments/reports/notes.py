@@ -6,6 +6,7 @@ from ...backbones.weights import Weights
 from ...errors import abridge
 from ...evaluation.metrics import at_chance
 from ...evaluation.record import Record
+from . import choice
 from .results import FEWER_IMAGES, Entry, domain_names
 from .titles import backbone_title, dataset_title
 
@@ -13,6 +14,7 @@ from .titles import backbone_title, dataset_title
 def notes(entries: Sequence[Entry], timed: bool) -> list[str]:
     records = [record for entry in entries for record in entry.records]
     lines = [_describe_setup(entries, records)] if records else []
+    lines += choice.notes(entries)
     if fewer := [entry for entry in entries if entry.has_fewer_images]:
         counts = _listed(f'{entry.method} on {entry.images_per_domain:,}' for entry in fewer)
         lines.append(f'{FEWER_IMAGES} Ran on fewer images of each domain: {counts}.')

@@ -46,6 +46,7 @@ class Entry:
     baseline: 'Entry | None' = None
     method_number: int = 0  # Set by its section, like the next.
     has_fewer_images: bool = False
+    grid: 'Grid | None' = None  # If a grid chose its options.
 
     def __post_init__(self) -> None:
         self.records = [record for run in self.runs for record in run if record]
@@ -89,6 +90,15 @@ class Entry:
         if self.conflict:
             return Statistic(remark='unlike runs')
         return Statistic.over(self.per_seed(metric, domain), style)
+
+
+@dataclass
+class Grid:
+    """Each candidate's results on the validation domains. Its `method` names its values."""
+
+    validation: list[str]
+    candidates: list[Entry]
+    chosen: int | None
 
 
 @dataclass

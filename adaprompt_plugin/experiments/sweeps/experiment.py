@@ -18,11 +18,12 @@ from ...registry import DATASETS, MODELS, arguments, find_class, parameters
 from ...settings import flatten, protocol_of
 from ..reports.exhibits import EXHIBITS
 from ..reports.titles import condition_title
+from .grid import Candidate, check_grid, check_validation, combinations
 
 Options = dict[str, Any]  # Arguments of `load_config`.
 Names = Sequence[str] | None  # None stands for all.
 OPTIONS = [name for name in inspect.signature(load_config).parameters if name != 'seed']
-PART_KEYS = ('methods', 'conditions', 'show', 'baseline')
+PART_KEYS = ('methods', 'conditions', 'show', 'baseline', 'validation')
 CORRUPTION_FLAGS = {'corruptions', 'severity'}
 
 
@@ -33,6 +34,8 @@ class EntryConfig(NamedTuple):
     condition: str
     cfg: Config
     baseline: Config | None
+    validation: Sequence[str]  # Domains to leave out of both, and to try the candidates on.
+    candidates: list[Candidate]  # If there are any, the best takes the place of `cfg`.
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Part:
     title: str = ''
     show: Sequence[str] = ('summary', 'domains')
     baseline: Options | None = None
+    validation: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.methods, Mapping) or not self.methods:
@@ -53,13 +57,15 @@ class Part:
         self.show = list(always_iterable(self.show))
         for name in self.show:
             require_choice('table or figure', name, EXHIBITS)
-        for options in (*self.methods.values(), self.baseline or {}):
-            _check_options(options, OPTIONS)
+        check_validation(self.validation)
+        _check_options(self.baseline or {}, OPTIONS)
+        for options in self.methods.values():
+            _check_options(options, [*OPTIONS, 'grid'])
         for condition in self.conditions:
-            _check_options(condition, [*OPTIONS, 'per_method'])
+            _check_options(condition, [*OPTIONS, 'per_method', 'validation'])
             for name, options in condition.get('per_method', {}).items():
                 require_choice('method', name, self.methods)
-                _check_options(options, OPTIONS)
+                _check_options(options, [*OPTIONS, 'grid'])
 
 
 @dataclass
@@ -127,13 +133,30 @@ class Experiment:
             if part.baseline:
                 baseline = self._load(_merge(part.baseline, condition))
                 _copy_images(cfg, baseline)
-            yield EntryConfig(str(name), self._title(condition), cfg, baseline)
+            validation = condition.get('validation', part.validation)
+            candidates = self._candidates(part.methods[name], condition, own)
+            if candidates and not validation:
+                raise UserError(
+                    f'{name} has a grid. Name the domains to choose on: validation = [...].'
+                )
+            title = self._title(condition)
+            yield EntryConfig(str(name), title, cfg, baseline, validation, candidates)
+
+    def _candidates(self, method: Options, condition: Options, own: Options) -> list[Candidate]:
+        """A key that the condition or a flag sets is no longer searched."""
+        fixed = _merge(condition, own, self.flags)['overrides']
+        return [
+            Candidate(values, self._load(_merge(method, condition, own, dict(overrides=values))))
+            for values in combinations(own.get('grid', method.get('grid', {})), fixed)
+        ]
 
     def _title(self, condition: Options) -> str:
         """Names the condition's own options, with the values that the flags leave them."""
         merged = _merge(condition, self.flags)
         overrides = {key: merged['overrides'][key] for key in _merge(condition)['overrides']}
         own = {key: merged[key] for key in condition if key in merged}
+        if validation := condition.get('validation'):
+            own['validation'] = ' + '.join(validation)
         return condition_title(own | dict(overrides=overrides))
 
     def _load(self, options: Options) -> Config:
@@ -171,6 +194,8 @@ def _check_options(options: object, known: Sequence[str]) -> None:
         raise UserError("Write overrides={'model.buffer.capacity': 16, ...}.")
     if not isinstance(options.get('per_method', {}), Mapping):
         raise UserError("Write per_method={'A name': dict(overrides=...), ...}.")
+    check_grid(options.get('grid', {}))
+    check_validation(options.get('validation', ()))
 
 
 def _copy_images(source: Config, target: Config) -> None:
@@ -191,7 +216,8 @@ def _merge(*layers: Options) -> Options:
         earlier = merged.get('corruptions') or ()
         common = [name for name in layer.get('corruptions') or () if name in earlier]
         merged |= layer | (dict(corruptions=common) if common else {})
-    merged.pop('per_method', None)
+    for key in ('per_method', 'grid', 'validation'):  # These are no arguments of `load_config`.
+        merged.pop(key, None)
     merged['overrides'] = {
         key: value for layer in layers for key, value in flatten(layer.get('overrides', {})).items()
     }

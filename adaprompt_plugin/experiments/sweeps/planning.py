@@ -20,6 +20,7 @@ from ...registry import DATASETS, MODELS, find_class, parameters
 from ...settings import Settings, plain
 from ...streams.protocol import Protocol
 from ..sweep_folder import Unit
+from .user_code import Code, CodeReader
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class PlannedUnit(Unit):
     domains: int
     images: int
     obstacle: str | None  # Why its data cannot be had.
+    code: Code | None  # The user's own, if it runs any.
+    code_changed: bool  # Whether other code has had these settings in this folder.
+    stands_in: bool  # For a stream of a grid's choice, until that is made. It never runs.
 
 
 class DataSummary(NamedTuple):
@@ -48,18 +52,29 @@ class Planner:
         self.units: dict[str, PlannedUnit] = {}
         self._summaries: dict[str, DataSummary] = {}
         self._digest = cache(lambda *files: digest([file_digest(file) for file in files]))
+        self._reader = CodeReader()
 
-    def add(self, cfg: Config, seeds: Sequence[int], label: str) -> list[list[str]]:
+    def add(
+        self, cfg: Config, seeds: Sequence[int], label: str, stand_in: bool = False
+    ) -> list[list[str]]:
         """For each seed, the keys of the units that make up that run."""
         run, values = check_config(cfg), cfg.to_dict()
-        shared, data = self._settings(run, cfg), self._summarise_data(cfg, run.protocol)
+        shared = self._settings(run, cfg)
+        data = self._summarise_data(dict(cfg.test_dataloader.dataset), run.protocol)
         encoder, limit = [shared['backbone'], shared['amp']], shared['protocol']['limit']
+        code = self._reader.used_by([shared, values['model'], values['test_dataloader']])
 
         def add_unit(seed: int, corruption: str | None) -> str:
             chosen = dict(corruptions=[corruption]) if corruption else {}
             names = [name for name in data.sizes if corruption in (None, name.split('@')[0])]
             images = dict(shared['dataset'] | chosen, data=[data.fingerprints[n] for n in names])
             key = digest(dict(shared, dataset=images, classes=data.classes, seed=seed))
+            if stand_in:
+                key = digest([key, label])
+            # The first code keeps the plain key, which is all that earlier releases knew.
+            changed = False
+            if code and Unit(self.folder / key, label).claimed_by not in (None, code.digest):
+                key, changed = digest([key, code.digest]), True
             if key not in self.units:
                 own = copy.deepcopy(values)
                 own['test_dataloader']['dataset'].update(chosen)
@@ -73,11 +88,20 @@ class Planner:
                     domains=len(names),
                     images=sum(min(data.sizes[name], limit or data.sizes[name]) for name in names),
                     obstacle=data.obstacle,
+                    code=code,
+                    code_changed=changed,
+                    stands_in=stand_in,
                 )
             return key
 
         streams: Sequence[str | None] = _independent_corruptions(cfg, run) or (None,)
         return [[add_unit(seed, corruption) for corruption in streams] for seed in seeds]
+
+    def domains(self, dataset: dict[str, Any]) -> list[str]:
+        data = self._summarise_data(dataset, Protocol())
+        if data.obstacle:
+            raise UserError(data.obstacle)
+        return list(data.sizes)
 
     def _settings(self, run: RunDescription, cfg: Config) -> Settings:
         """A unit's key is made of these, so a new entry would make finished sweeps run again."""
@@ -102,8 +126,7 @@ class Planner:
             timed=hook.get('store_features') is False,
         )
 
-    def _summarise_data(self, cfg: Config, protocol: Protocol) -> DataSummary:
-        options = dict(cfg.test_dataloader.dataset)
+    def _summarise_data(self, options: dict[str, Any], protocol: Protocol) -> DataSummary:
         key = digest(plain([options, protocol.gradual]))
         if key not in self._summaries:
             try:

@@ -3,27 +3,33 @@
 import shlex
 import time
 from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
 from mmengine.device import get_device
-from more_itertools import collapse, map_reduce
+from more_itertools import collapse, flatten, map_reduce
 
 from ...devices import device_notice
-from ...errors import UserError
+from ...errors import UserError, require_choice
 from ...evaluation.record import FILE_NAME, read_record
 from ...evaluation.table import text_table
 from ...registry import MODELS, build
 from ..sweep_folder import UNITS_FOLDER, update_manifest
 from . import slurm
-from .experiment import EntryConfig, Experiment, Names
+from .cells import Cell
+from .experiment import Experiment, Names
 from .local import run_locally
 from .planning import PlannedUnit, Planner
 
 POLL_SECONDS = 5
+OF_UNKNOWN_CODE = (
+    'Some results do not say which version of your code made them, and are kept. '
+    'If it has changed since, pass --rerun NAME.'
+)
+Groups = list[list[PlannedUnit]]
 
 
 class Sweep:
@@ -36,39 +42,51 @@ class Sweep:
         fetch: bool,
         only: Names = None,
         methods: Names = None,
+        rerun: Collection[str] = (),
     ) -> None:
         self.experiment, self.folder = experiment, folder.absolute()
-        self._planner = Planner(self.folder / UNITS_FOLDER, fetch)
-        configs = experiment.configs(only, methods)
-        self.parts = {name: self._plan(name, entries) for name, entries in configs.items()}
-        self.units = list(self._planner.units.values())
+        self._planner = planner = Planner(self.folder / UNITS_FOLDER, fetch)
+        self._parts = {
+            name: [Cell(entry, experiment.seeds, planner) for entry in entries]
+            for name, entries in experiment.configs(only, methods).items()
+        }
+        self._cells = list(flatten(self._parts.values()))
         self._warn_once = cache(lambda message: _say(f'Warning: {message}'))
+        for name in rerun:
+            require_choice('method to rerun', name, {c.entry.method: c for c in self._cells})
+        again = [cell for cell in self._cells if cell.entry.method in rerun]
+        self._to_discard = set(flatten(cell.keys_of_method() for cell in again))
+        for cell in self._cells:
+            if self._to_discard.isdisjoint(collapse(cell.trials)):
+                cell.choose()
 
-    def _plan(self, name: str, entries: list[EntryConfig]) -> dict[str, Any]:
-        """A part, as `sweep.json` holds it."""
-        part, seeds, cells = self.experiment.parts[name], self.experiment.seeds, []
-        for method, condition, cfg, base_cfg in entries:
-            label = ', '.join(filter(None, [method, condition]))
-            runs = self._planner.add(cfg, seeds, label)
-            baseline = base_cfg and self._planner.add(base_cfg, seeds, f'Baseline of {label}')
-            cells.append(dict(method=method, condition=condition, runs=runs, baseline=baseline))
-        keys = collapse([cell['runs'], cell['baseline'] or []] for cell in cells)
-        labels = {key: self._planner.units[key].label for key in keys}
-        return dict(title=part.title or name, show=part.show, cells=cells, units=labels)
+    @property
+    def units(self) -> list[PlannedUnit]:
+        return self._units_of(self._cells)
 
     @property
     def left(self) -> list[PlannedUnit]:
-        return [unit for unit in self.units if not unit.done]
+        return [u for u in self.units if u.folder.name in self._to_discard or not u.done]
+
+    def _units_of(self, cells: Iterable[Cell]) -> list[PlannedUnit]:
+        keys = dict.fromkeys(flatten(cell.keys for cell in cells))
+        return [self._planner.units[key] for key in keys]
 
     def describe_plan(self) -> str:
-        left, rows = self.left, []
-        keys = {name: part['units'] for name, part in self.parts.items()}
-        for name, own in (*keys.items(), ('in all, each once', self._planner.units)):
-            todo = [unit for unit in left if unit.folder.name in own]
+        left, rows = {unit.folder for unit in self.left}, []
+        for name, cells in (*self._parts.items(), ('in all, each once', self._cells)):
+            units = self._units_of(cells)
+            todo = [unit for unit in units if unit.folder in left]
             known = not any(unit.obstacle for unit in todo)
             images = f'{sum(unit.images for unit in todo):,}' if known else 'data missing'
-            rows.append((name, f'{len(own):,}', f'{len(todo):,}', images))
-        return text_table(rows, ['part', 'streams', 'to do', 'images to do, at most'])
+            rows.append((name, f'{len(units):,}', f'{len(todo):,}', images))
+        lines = [cell.describe_choice() for cell in self._cells if cell.trials]
+        for cell in self._cells:
+            own = (self._planner.units[key] for key in collapse([cell.trials, cell.runs]))
+            if any(unit.code_changed and not unit.claimed_by for unit in own):
+                lines.append(f'The code of {cell.entry.method} has changed, so it runs again.')
+        table = text_table(rows, ['part', 'streams', 'to do', 'images to do, at most'])
+        return '\n'.join([*dict.fromkeys(lines), table])
 
     def obstacles(self) -> dict[Path, str]:
         """Fetches the weights. For each unit that cannot run, the reason."""
@@ -82,33 +100,80 @@ class Sweep:
         return found
 
     def run(self, workers: int | None = None) -> None:
-        groups = self._groups_to_run()
-        total, turn = sum(map(len, groups)), count(1)
+        turn, total = count(1), 0
 
         def on_end(unit: PlannedUnit, warnings: list[str]) -> None:
             _say(f'[{next(turn):,}/{total:,}] {unit.label}: {_outcome(unit)}')
             for message in warnings:
                 self._warn_once(message)
 
-        if groups:
-            _say(device_notice(torch.device(get_device())))
+        for groups in self._rounds():
+            if not total:
+                _say(device_notice(torch.device(get_device())))
+            total += sum(map(len, groups))
             run_locally(groups, workers, on_end)
 
     def submit(self, request: slurm.ArrayRequest, wait: bool) -> None:
-        if groups := self._groups_to_run():
+        for groups in self._rounds():
             job, tasks = slurm.submit(groups, request)
             status = shlex.join(['adaprompt', 'status', str(self.folder)])
             _say(f'Submitted {tasks:,} tasks as job {job}. See: {status}')
-            while wait and slurm.in_queue(job):
+            if not wait:
+                if any(cell.undecided for cell in self._cells):
+                    _say('When they have ended, the same command submits what the grids choose.')
+                return
+            while slurm.in_queue(job):
                 time.sleep(POLL_SECONDS)
-            if wait and any(unit.state == 'waiting' for unit in self.units):
+            if any(unit.state == 'waiting' for unit in flatten(groups)):
                 _say(f'Some tasks ended early. Their logs are in {self.folder / slurm.LOG_FOLDER}')
 
-    def _groups_to_run(self) -> list[list[PlannedUnit]]:
+    def _rounds(self) -> Iterator[Groups]:
+        """All that can run now. Once that has run, what the grids choose by it."""
+        self._discard()
+        self._store()
+        if groups := self._groups(self.left):
+            yield groups
+        tried = {unit.folder for unit in self.units}
+        if decided := [cell for cell in self._cells if cell.choose()]:
+            _say('\n'.join(cell.describe_choice() for cell in decided))
+            self._store()
+            if groups := self._groups([unit for unit in self.left if unit.folder not in tried]):
+                yield groups
+        for cell in self._cells:
+            if cell.undecided:
+                self._warn_once(f'{cell.label} has no choice until all its candidates have run.')
+
+    def _discard(self) -> None:
+        units = [self._planner.units[key] for key in sorted(self._to_discard)]
+        for unit in units:
+            if unit.state == 'running':
+                raise UserError(f'Another job is running {unit.label}. Stop it before --rerun.')
+        for unit in units:
+            unit.discard()
+        self._to_discard = set()
+
+    def _store(self) -> None:
+        """Write down the plan, and which code of the user's each folder is for."""
+        stored = {}
+        for name, cells in self._parts.items():
+            part = self.experiment.parts[name]
+            stored[name] = dict(
+                title=part.title or name,
+                show=part.show,
+                cells=[cell.as_stored() for cell in cells],
+                units={unit.folder.name: unit.label for unit in self._units_of(cells)},
+            )
+        update_manifest(self.folder, stored, self.experiment.parts)
+        for unit in self.units:
+            if unit.code and not unit.stands_in and not unit.claimed_by:
+                if unit.done:
+                    self._warn_once(OF_UNKNOWN_CODE)
+                unit.claim(unit.code.digest)
+
+    def _groups(self, units: list[PlannedUnit]) -> Groups:
         """Units that share stored features form a group, so that each image is encoded once."""
-        update_manifest(self.folder, self.parts, self.experiment.parts)
         obstacles, groups = self.obstacles(), defaultdict(list)
-        for unit in self.left:
+        for unit in (unit for unit in units if not unit.stands_in):
             if reason := obstacles.get(unit.folder):
                 self._warn_once(f'Going on without some runs. {reason}')
                 unit.fail(reason)

@@ -27,6 +27,7 @@ from ..sweep_folder import ERROR, LOCK, LOG, is_damaged_archive
 from .planning import PlannedUnit
 
 KILLED = 'Its process ended without a word: killed, perhaps for lack of memory.'
+EDITED = 'Its code was edited after the sweep began. Run the sweep again.'
 LOCK_SECONDS = 2  # `Unit.state` takes the lock too, but only for a moment.
 
 
@@ -82,6 +83,8 @@ def _attempt(unit: PlannedUnit) -> None:
     write_bytes(unit.folder / ERROR, KILLED.encode())  # A killed process cannot write it later.
     try:
         import_modules_from_strings(**unit.cfg.get('custom_imports') or dict(imports=[]))
+        if unit.code and unit.code.has_changed():  # Its result would pass for the old code's.
+            raise UserError(EDITED)
         place = dict(work_dir=str(unit.folder), experiment_name=unit.folder.name)
         UnitRunner.from_cfg(Config({**unit.cfg, **place, 'resume': True})).test()
     except (Stopped, KeyboardInterrupt):
