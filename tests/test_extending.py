@@ -1,4 +1,4 @@
-"""Runs the code of docs/extending.md as it stands."""
+"""Runs the code of docs/extending.md as it stands. walkthrough.py runs its first section."""
 
 import re
 import shlex
@@ -35,8 +35,8 @@ def example(tmp_path, monkeypatch):
 def test_the_pages_commands_run_the_new_method_and_the_new_buffer(
     example, adaprompt, fitted_clip, data_root
 ):
-    (script,) = blocks('bash')
-    commands = re.findall(r'python tools/test\.py (.*)', script.replace('\\\n', ''))
+    _, script = blocks('bash')
+    commands = re.findall(r'adaprompt test (.*)', script.replace('\\\n', ''))
     small = ['--backbone', fitted_clip, '--data-root', data_root, '--batch-size', 8]
     for command in commands:
         arguments = [*shlex.split(command), *small, '--cfg-options', 'model.buffer.capacity=4']

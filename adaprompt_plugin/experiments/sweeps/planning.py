@@ -62,7 +62,8 @@ class Planner:
         shared = self._settings(run, cfg)
         data = self._summarise_data(dict(cfg.test_dataloader.dataset), run.protocol)
         encoder, limit = [shared['backbone'], shared['amp']], shared['protocol']['limit']
-        code = self._reader.used_by([shared, values['model'], values['test_dataloader']])
+        method = find_class(MODELS, cfg.model)
+        code = self._reader.used_by([method, shared, values['model'], values['test_dataloader']])
 
         def add_unit(seed: int, corruption: str | None) -> str:
             chosen = dict(corruptions=[corruption]) if corruption else {}

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from mmengine.registry import FUNCTIONS
 from mmpretrain.registry import DATA_SAMPLERS, TRANSFORMS
+from more_itertools import first_true
 
 from ...files import digest
 from ...registry import BUFFERS, DATASETS, MODELS, OPTIMIZERS, STAGES
@@ -58,7 +59,10 @@ class CodeReader:
         """Of the components that `settings` name. None if they are all ours or a library's."""
         registered = _registered()
         components = {name for value in _leaves(settings) for name in _names(value, registered)}
-        return self.follow(components, registered) if components else None
+        if not components:
+            return None
+        # Then once more as a worker will, in which other components may be registered.
+        return self.follow(self.follow(components, registered).components, {})
 
     def follow(self, start: Iterable[Name], registered: Mapping[str, set[Name]]) -> Code:
         components = set(start)
@@ -123,24 +127,24 @@ def _is_followed(module: str, components: set[Name]) -> bool:
         return False
     if package in {_package(own) for own, _ in components}:
         return True
-    spec = _find(package)
-    return bool(spec) and not {'site-packages', 'dist-packages'} & set(_place(spec).parts)
+    return not any({'site-packages', 'dist-packages'} & set(p.parts) for p in _places(package))
 
 
-def _find(module: str) -> Any:
+def _places(module: str) -> list[Path]:
+    """Where its source may be. Asking Python for a package's module would run the package."""
+    package, *inner = module.split('.')
     try:
-        return importlib.util.find_spec(module)
+        spec = importlib.util.find_spec(package)
     except (ImportError, ValueError):
-        return None
-
-
-def _place(spec: Any) -> Path:
-    return Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ''))
+        return []
+    if spec and spec.submodule_search_locations:
+        stems = [Path(folder, *inner) for folder in spec.submodule_search_locations]
+        return [path for stem in stems for path in (stem / '__init__.py', Path(f'{stem}.py'))]
+    return [Path(spec.origin)] if spec and spec.origin and not inner else []
 
 
 def _read_module(module: str) -> list[_Statement]:
-    spec = _find(module)
-    if not spec or (path := _place(spec)).suffix != '.py' or not path.is_file():
+    if not (path := first_true(_places(module), pred=lambda p: p.suffix == '.py' and p.is_file())):
         return []
     try:
         tree = ast.parse(path.read_bytes())
@@ -150,7 +154,8 @@ def _read_module(module: str) -> list[_Statement]:
         documented = ast.Module | ast.ClassDef | ast.FunctionDef
         if isinstance(node, documented) and ast.get_docstring(node) is not None:
             del node.body[0]
-    return [_describe(part, spec.parent) for node in tree.body for part in _separate(node)]
+    package = module if path.stem == '__init__' else module.rpartition('.')[0]
+    return [_describe(part, package) for node in tree.body for part in _separate(node)]
 
 
 def _separate(node: ast.stmt) -> Iterator[ast.stmt]:
@@ -188,7 +193,8 @@ def _imported(node: ast.AST, package: str) -> Iterator[Name]:
     if isinstance(node, ast.Import):
         for alias in node.names:
             yield from {(alias.name, EVERYTHING), (_package(alias.name), EVERYTHING)}
-    elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-        module = importlib.util.resolve_name('.' * node.level + (node.module or ''), package)
+    elif isinstance(node, ast.ImportFrom):
+        anchor = package.rsplit('.', node.level - 1)[0] if node.level else None
+        module = '.'.join(filter(None, [anchor, node.module]))
         for alias in node.names:  # Each is a name in that module, or a module in that package.
             yield from [(module, alias.name), (f'{module}.{alias.name}', EVERYTHING)]
