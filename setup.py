@@ -50,6 +50,7 @@ setup(
         'pooch',
         'pydantic>=2',
         'safetensors',
+        'scipy',
         'submitit',
         'tabulate',
         'timm',

@@ -1,6 +1,7 @@
 """AdaPrompt for MMPretrain. Importing the package registers its components."""
 
 import warnings
+from typing import Any
 
 # mmcv-lite announces a detection layer that it lacks and that nothing here uses.
 warnings.filterwarnings('ignore', message='Fail to import ``MultiScaleDeformableAttention``')
@@ -25,4 +26,13 @@ __all__ = [
     'UserError',
     '__version__',
     'check_method',
+    'load_results',
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == 'load_results':  # On demand, since it loads all that reports need.
+        from .experiments.reports.frame import load_results
+
+        return load_results
+    raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

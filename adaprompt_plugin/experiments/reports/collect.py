@@ -18,6 +18,7 @@ from .results import Entry, Grid, Section
 from .titles import backbone_title, dataset_title
 
 SHOWN_OF_SINGLE_RUNS = ['summary', 'domains', 'calibration', 'cost', 'running', 'reliability']
+SHOWN_OF_SINGLE_RUNS += ['paper']
 METHOD_KEYS = ('method.', 'batch_size', 'checkpoint')
 
 
@@ -36,7 +37,7 @@ def collect(folder: Path) -> list[Section]:
 
 def _read(path: Path) -> Record | None:
     try:
-        return read_record(path) if path.exists() else None
+        return dict(read_record(path), folder=str(path.parent)) if path.exists() else None
     except UserError as error:
         warn(f'Left out of the report: {error}')
         return None
@@ -79,7 +80,7 @@ def _single_runs_section(records: list[Record]) -> Section:
         expected = sorted({seed for key in seeds if key[1] == condition for seed in seeds[key]})
         entries.append(Entry(method, condition, [[found.get(seed)] for seed in expected]))
     entries.sort(key=lambda entry: (entry.condition, entry.method != 'ZeroShot', entry.method))
-    return Section('runs', 'Single runs', SHOWN_OF_SINGLE_RUNS, entries)
+    return Section('runs', 'Single runs', SHOWN_OF_SINGLE_RUNS, entries, named_by_type=True)
 
 
 def _tell_apart(records: list[Record], title: Callable[..., str], of_method: bool) -> list[str]:

@@ -1,6 +1,6 @@
 """The tables and figures, by the names that a part's `show` can hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from . import choice, figures, tables
-from .results import Entry
+from .notes import notes
+from .paper import paper_tables
+from .results import Entry, Piece
 
 
 class Exhibit(NamedTuple):
@@ -16,6 +18,17 @@ class Exhibit(NamedTuple):
     make: Callable[[list[Entry]], pd.DataFrame | Figure]
     per_condition: bool = True  # Else there is one for the whole part.
     timed: bool = False  # Its notes then name the hardware.
+
+    def pieces(self, entries: list[Entry]) -> Iterable[Piece]:
+        caption = filter(None, [self.subject, entries[0].condition * self.per_condition])
+        yield Piece('', ': '.join(caption), self.make(entries), notes(entries, self.timed))
+
+
+class Series(NamedTuple):
+    """Several tables and figures under one name."""
+
+    pieces: Callable[[list[Entry]], Iterable[Piece]]
+    per_condition: bool
 
 
 def _overview(metric: str, subject: str) -> Exhibit:
@@ -26,7 +39,8 @@ def _bars(subject: str, against_mean: bool) -> Exhibit:
     return Exhibit(subject, partial(figures.bars, against_mean, subject))
 
 
-EXHIBITS = dict(
+EXHIBITS: dict[str, Exhibit | Series] = dict(
+    paper=Series(paper_tables, per_condition=False),
     summary=_overview('accuracy', 'Accuracy (%)'),
     domains=Exhibit('Accuracy (%)', tables.by_domain),
     gain=_overview('gain', 'Gain over the baseline on the same images (points)'),

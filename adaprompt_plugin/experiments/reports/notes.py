@@ -16,10 +16,10 @@ def notes(entries: Sequence[Entry], timed: bool) -> list[str]:
     lines = [_describe_setup(entries, records)] if records else []
     lines += choice.notes(entries)
     if fewer := [entry for entry in entries if entry.has_fewer_images]:
-        counts = _listed(f'{entry.method} on {entry.images_per_domain:,}' for entry in fewer)
+        counts = _listed(f'{entry.title} on {entry.images_per_domain:,}' for entry in fewer)
         lines.append(f'{FEWER_IMAGES} Ran on fewer images of each domain: {counts}.')
     unlike = [entry for entry in entries if entry.conflict]
-    lines += [f'Not averaged: runs of {e.method} differ in {e.conflict}.' for e in unlike]
+    lines += [f'Not averaged: runs of {e.title} differ in {e.conflict}.' for e in unlike]
     streams = [stream for entry in entries for run in entry.runs for stream in run]
     if missing := streams.count(None):
         lines.append(f'{missing:,} of {len(streams):,} streams are missing.')
@@ -30,7 +30,7 @@ def notes(entries: Sequence[Entry], timed: bool) -> list[str]:
         lines.append('Accuracy is at chance: check the labels, class names and weights.')
     if timed and records:
         lines.append(f'Hardware: {_listed(record["hardware"] for record in records)}.')
-        stored = [e.method for e in entries if any(record['stored_images'] for record in e.records)]
+        stored = [e.title for e in entries if any(record['stored_images'] for record in e.records)]
         if stored:
             lines.append(f'Stored features spared these from encoding: {_listed(stored)}.')
     return list(dict.fromkeys(lines))

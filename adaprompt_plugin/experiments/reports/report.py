@@ -7,21 +7,28 @@ from typing import Any
 
 import jinja2
 import matplotlib
-import pandas as pd
 from matplotlib.figure import Figure
 
+from ...errors import require_choice
 from ...files import replacing, require_writable, write_bytes
 from . import formats
 from .collect import collect
 from .exhibits import EXHIBITS
 from .figures import STYLE
-from .notes import notes
-from .results import Section
+from .latex import to_latex
+from .results import Piece, Section
+
+PIECES = r'calibration|cost|domains-\d+'  # What a series adds to the names of its files.
 
 
-def write_report(folder: Path, out: Path | None = None) -> Path:
-    """Returns the path of the page."""
+def write_report(folder: Path, out: Path | None = None, baseline: str | None = None) -> Path:
+    """Returns the path of the page. The `paper` tables test against the method `baseline`."""
     sections = collect(folder)
+    if baseline:
+        names = (name for s in sections for e in s.entries for name in (e.title, e.method))
+        require_choice('baseline', baseline, dict.fromkeys(names))
+        for section in sections:
+            section.test_against(baseline)
     out = out or folder / 'report'
     require_writable(out / 'index.html')
     with matplotlib.rc_context(STYLE):
@@ -41,33 +48,36 @@ def _write_section(section: Section, out: Path) -> list[dict[str, Any]]:
     for name in section.show:
         exhibit = EXHIBITS[name]
         groups = section.by_condition if exhibit.per_condition else {'': section.entries}
-        for number, (condition, entries) in enumerate(groups.items(), 1):
+        for number, entries in enumerate(groups.values(), 1):
             words = [section.name] + [name] * (len(section.show) > 1)
-            stem = out / '-'.join(words + [str(number)] * (len(groups) > 1))
-            caption = ': '.join(filter(None, [exhibit.subject, condition]))
-            made, remarks = exhibit.make(entries), notes(entries, exhibit.timed)
-            if isinstance(made, Figure):
-                content = _write_figure(made, stem)
-            else:
-                content = _write_table(made, f'{section.title}. {caption}', remarks, stem)
-            blocks.append(dict(content, caption=caption, notes=remarks, stem=stem.name))
+            words += [str(number)] * (len(groups) > 1)
+            for piece in exhibit.pieces(entries):
+                stem = out / '-'.join(filter(None, [*words, piece.name]))
+                if isinstance(piece.content, Figure):
+                    content = _write_figure(piece.content, stem)
+                else:
+                    content = _write_table(piece, section.title, stem)
+                blocks.append(
+                    dict(content, caption=piece.caption, notes=piece.notes, stem=stem.name)
+                )
     return blocks
 
 
 def _remove_stale(out: Path, sections: list[Section], stems: set[str]) -> None:
     """Remove what an earlier report on these parts wrote, and this one did not."""
     parts, exhibits = '|'.join(re.escape(section.name) for section in sections), '|'.join(EXHIBITS)
-    ours = re.compile(rf'({parts})(-({exhibits}))?(-\d+)?\.(md|tex|csv|png|pdf)')
+    ours = re.compile(rf'({parts})(-({exhibits}))?(-\d+)?(-({PIECES}))?\.(md|tex|csv|png|pdf)')
     for path in out.glob('*'):
         if ours.fullmatch(path.name) and path.stem not in stems:
             path.unlink(missing_ok=True)
 
 
-def _write_table(table: pd.DataFrame, caption: str, notes: list[str], stem: Path) -> dict[str, Any]:
+def _write_table(piece: Piece, title: str, stem: Path) -> dict[str, Any]:
+    table, caption, notes = piece.content, f'{title}. {piece.caption}', piece.notes
     write_bytes(f'{stem}.md', formats.to_markdown(table, caption, notes).encode())
-    write_bytes(f'{stem}.tex', formats.to_latex(table, caption, notes).encode())
+    write_bytes(f'{stem}.tex', to_latex(table, caption, notes).encode())
     write_bytes(f'{stem}.csv', formats.to_csv(table).encode())
-    return dict(table=formats.as_text(table, str))
+    return dict(table=table.reset_index(allow_duplicates=True))
 
 
 def _write_figure(figure: Figure, stem: Path) -> dict[str, Any]:

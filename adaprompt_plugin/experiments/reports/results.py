@@ -1,14 +1,18 @@
 """Results arranged for a report: a section holds entries, and an entry one run for each seed."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import pandas as pd
-from more_itertools import map_reduce
+from matplotlib.figure import Figure
+from more_itertools import first, map_reduce
 
 from ...evaluation.record import Record, summarise
 from ...settings import differences
+from .titles import ZERO_SHOT, method_title
 
 FEWER_IMAGES = '†'
 Run = list[Record | None]  # The streams of one seed. None stands for one without a result.
@@ -30,10 +34,34 @@ class Statistic:
         remark = f'({found} of {len(seeds)} seeds)' if found < len(seeds) else ''
         return cls(seeds.mean(), seeds.std() if found > 1 else None, remark, style)
 
+    @property
+    def printed(self) -> str:
+        return '' if self.mean is None else format(self.mean, self.style)
+
     def __str__(self) -> str:
-        mean = '' if self.mean is None else format(self.mean, self.style)
         std = '' if self.std is None else f' ± {self.std:{self.style.lstrip("+")}}'
-        return f'{mean}{std} {self.remark}'.strip()
+        return f'{self.printed}{std} {self.remark}'.strip()
+
+
+@dataclass(frozen=True)
+class Compared(Statistic):
+    """With its place in its column, and its test against a baseline."""
+
+    rank: int = 0  # 1 for the best, 2 for the second.
+    p: float | None = None
+    arrow: str = ''
+
+    def __str__(self) -> str:
+        return f'{super().__str__()} {self.arrow}'.strip()
+
+
+class Piece(NamedTuple):
+    """One table or figure."""
+
+    name: str  # Ends the name of its files.
+    caption: str
+    content: pd.DataFrame | Figure
+    notes: list[str]
 
 
 @dataclass
@@ -44,8 +72,10 @@ class Entry:
     condition: str
     runs: list[Run]
     baseline: 'Entry | None' = None
-    method_number: int = 0  # Set by its section, like the next.
+    method_number: int = 0  # Set by its section, like the rest.
     has_fewer_images: bool = False
+    title: str = ''  # The method's name in a paper's table.
+    tested_against: 'Entry | None' = None
     grid: 'Grid | None' = None  # If a grid chose its options.
 
     def __post_init__(self) -> None:
@@ -65,13 +95,17 @@ class Entry:
         """A setting in which its runs differ, although only seed and corruption may."""
         seen: dict[str, str] = {}
         for record in self.records:
-            for key in differences(self.records[0]['settings'], record['settings']):
-                if key not in ('seed', 'dataset.corruptions') and not key.startswith('data.'):
-                    return key
+            if key := _difference(self.records[0], record):
+                return key
             for domain, fingerprint in record['settings']['data'].items():
                 if seen.setdefault(domain, fingerprint) != fingerprint:
                     return f'the images of {domain}'
         return None
+
+    def is_same_as(self, other: 'Entry') -> bool:
+        """But for how many images they had."""
+        both = self.records[:1] + other.records[:1]
+        return len(both) == 2 and not _difference(both[0], both[1], 'protocol.limit')
 
     def per_seed(self, metric: str = 'accuracy', domain: str | None = None) -> pd.Series:
         """On one domain, or on the whole run. NaN where there is no result."""
@@ -109,6 +143,7 @@ class Section:
     title: str
     show: Sequence[str]
     entries: list[Entry]
+    named_by_type: bool = False  # Else the user has named the methods.
 
     def __post_init__(self) -> None:
         self.by_condition = map_reduce(self.entries, lambda entry: entry.condition)
@@ -117,12 +152,47 @@ class Section:
             most = max(peer.images_per_domain for peer in self.by_condition[entry.condition])
             entry.has_fewer_images = 0 < entry.images_per_domain < most
             entry.method_number = methods.index(entry.method)
+        titles = self._titles() if self.named_by_type else {}
+        for entry in self.entries:
+            entry.title = titles.get(entry.method, entry.method)
+        self.test_against(None)
+
+    def test_against(self, name: str | None) -> None:
+        """The method of that name. Without one, the part's baseline, or else zero-shot."""
+        for peers in self.by_condition.values():
+            chosen = first((peer for peer in peers if name in (peer.method, peer.title)), None)
+            zero_shot = first(filter(_is_zero_shot, peers), None)
+            for entry in peers:
+                entry.tested_against = chosen or entry.baseline or zero_shot
+                # The baseline may be that very method, on the entry's own images.
+                if chosen and entry.baseline and entry.baseline.is_same_as(chosen):
+                    entry.tested_against = entry.baseline
+
+    def _titles(self) -> dict[str, str]:
+        """The papers' names. Where two methods share one, they keep what tells them apart."""
+        titles = {e.method: method_title(e.records[0]) for e in self.entries if e.records}
+        uses = Counter(titles.values())
+        return {
+            name: title + ''.join(name.partition(', ')[1:]) * (uses[title] > 1)
+            for name, title in titles.items()
+        }
 
 
 def domain_names(entries: Iterable[Entry]) -> list[str]:
     """In the order of the run that has the most."""
     runs = [run for entry in entries for run in entry.domains_by_seed]
     return list(dict.fromkeys(name for run in sorted(runs, key=len, reverse=True) for name in run))
+
+
+def _is_zero_shot(entry: Entry) -> bool:
+    return bool(entry.records) and method_title(entry.records[0]) == ZERO_SHOT
+
+
+def _difference(one: Record, other: Record, *ignored: str) -> str | None:
+    """A setting other than the seed and the domain."""
+    free = ('seed', 'dataset.corruptions', *ignored)
+    keys = differences(one['settings'], other['settings'])
+    return first((key for key in keys if key not in free and not key.startswith('data.')), None)
 
 
 def _domains_of(run: Run) -> dict[str, Record]:

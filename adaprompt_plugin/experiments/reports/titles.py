@@ -1,6 +1,6 @@
 """Headings made from settings, so that they cannot disagree with what ran."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -14,6 +14,59 @@ DATASET_TITLES = dict(
     imagenetv2='ImageNet-V2',
     imagenetsketch='ImageNet-Sketch',
 )
+ZERO_SHOT = 'Zero-shot'
+# Every other type is its paper's name.
+METHOD_TITLES = dict(ZeroShot=ZERO_SHOT, AdaPromptPlus='AdaPrompt+')
+VARIANTS: dict[str, dict[str, Any]] = {
+    'TPT-Continual': dict(type='TPT', continual=True),
+    'AdaPrompt (released code)': dict(
+        type='AdaPrompt', ensemble='logits', labels_from='reset', loss='double_softmax'
+    ),
+}
+CORRUPTION_HEADINGS = dict(
+    gaussian_noise='Gauss.',
+    shot_noise='Shot',
+    impulse_noise='Impul.',
+    defocus_blur='Defoc.',
+    glass_blur='Glass',
+    motion_blur='Motion',
+    zoom_blur='Zoom',
+    snow='Snow',
+    frost='Frost',
+    fog='Fog',
+    brightness='Bright.',
+    contrast='Contr.',
+    elastic_transform='Elastic',
+    pixelate='Pixel.',
+    jpeg_compression='JPEG',
+    speckle_noise='Speckle',
+    gaussian_blur='G. blur',
+    spatter='Spatter',
+    saturate='Satur.',
+)
+
+
+def method_title(record: Mapping[str, Any]) -> str:
+    """As its paper calls it, with any stages that were added."""
+    method = record['settings']['method']
+    variants = (title for title, options in VARIANTS.items() if options.items() <= method.items())
+    title = next(variants, METHOD_TITLES.get(method['type'], method['type']))
+    return ' + '.join([title, *(stage['type'] for stage in method.get('stages', ()))])
+
+
+def domain_heading(name: str) -> str:
+    corruption, _, step = name.partition('@')  # A step of the gradual protocol.
+    if corruption not in CORRUPTION_HEADINGS:
+        return name
+    return f'{CORRUPTION_HEADINGS[corruption]} {step.replace("_", " ")}'.strip()
+
+
+def split_conditions(titles: Sequence[str]) -> tuple[str, list[str]]:
+    """What all of these titles say, and the rest of each."""
+    phrases = [title.split(', ') for title in titles]
+    shared = [phrase for phrase in phrases[0] if all(phrase in own for own in phrases)]
+    rests = (', '.join(phrase for phrase in own if phrase not in shared) for own in phrases)
+    return ', '.join(shared), [rest.replace('_', ' ') for rest in rests]
 
 
 def dataset_title(name: str) -> str:
