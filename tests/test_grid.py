@@ -102,6 +102,12 @@ def test_folders_are_split_too_and_a_condition_may_name_its_own_domains(sweep):
     assert sweep(text, data=data).status == 0
     assert sorted(key[1:] for key in accuracies()) == [('art', 'sketch'), ('photo',), ('photo',)]
     assert "Did you mean 'photo'?" in sweep(text.replace("'photo'", "'foto'"), data=data).refusal
+    mixed = text.replace('])]', "]), dict(validation=['fog'], data_root='data')]")
+    mixed = mixed.replace('dict(dataset=', "dict(data_root='set', dataset=")
+    plan = sweep(
+        mixed, '--dry-run', '--domains', 'art', data=()
+    ).out  # CIFAR-10-C has no such flag.
+    assert plan.splitlines()[-1].split()[4:6] == [str(3 + 2 + 14), str(1 + 2 + 14)]
     one_domain = text.replace('domain_folders', 'class_folders')
     assert 'cannot be kept out' in sweep(one_domain, data=('--data-root', 'set/art')).refusal
 
@@ -120,6 +126,7 @@ def test_there_is_no_choice_while_a_candidate_fails(sweep):
         ('model.alpha', 'modle.alpha', "Did you mean 'model'?"),
         ('model.alpha', 'randomness.seed', '--seeds'),
         ('model.alpha', 'test_dataloader.dataset.severity', 'would choose the images'),
+        ("model.alpha': [1000.0, 0.0]", "protocol': [dict(limit=2)]", 'would choose the images'),
         ('[1000.0, 0.0]', '2.0', 'a list of values for model.alpha'),
         ('[1000.0, 0.0]', '[]', 'a list of values for model.alpha'),
         ('[1000.0, 0.0]', "range(100), 'model.beta': range(100)", '10,000 candidates'),

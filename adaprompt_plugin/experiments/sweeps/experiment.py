@@ -120,7 +120,7 @@ class Experiment:
                 raise UserError(f'{name} has none of these methods. Check --only and --methods.')
         for key in self.flags.get('overrides', {}).keys() - self._used_flags:
             raise UserError(f'No method here has the setting {key}. Check --cfg-options.')
-        for key in (self.flags.keys() & CORRUPTION_FLAGS) - self._used_flags:
+        for key in (self.flags.keys() & {*CORRUPTION_FLAGS, 'domains'}) - self._used_flags:
             raise UserError(f'No data set here has {key}. Leave out --{key}.')
         return configs
 
@@ -147,7 +147,7 @@ class Experiment:
         fixed = _merge(condition, own, self.flags)['overrides']
         return [
             Candidate(values, self._load(_merge(method, condition, own, dict(overrides=values))))
-            for values in combinations(own.get('grid', method.get('grid', {})), fixed)
+            for values in combinations((method | own).get('grid', {}), fixed)
         ]
 
     def _title(self, condition: Options) -> str:
@@ -176,6 +176,8 @@ class Experiment:
         flags = dict(self.flags)
         if not issubclass(find_class(DATASETS, cfg.test_dataloader.dataset), CorruptionDataset):
             flags = {key: flags[key] for key in flags.keys() - CORRUPTION_FLAGS}
+        if 'domains' not in parameters(find_class(DATASETS, cfg.test_dataloader.dataset)):
+            flags.pop('domains', None)
         known = {'type', *parameters(find_class(MODELS, cfg.model))}
         flags['overrides'] = {
             key: value

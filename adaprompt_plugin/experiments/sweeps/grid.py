@@ -35,8 +35,9 @@ def check_grid(grid: object) -> None:
     for key, values in flatten(grid).items():
         if not isinstance(values, list | tuple | range) or not values:
             raise UserError(f'The grid needs a list of values for {key}, not {values!r:.60}.')
-        if key.startswith(IMAGE_KEYS) and not key.startswith(PIPELINE):
-            raise UserError(f'A grid over {key} would choose the images. Put it in conditions.')
+        for name in (name for value in values[:MOST_CANDIDATES] for name in flatten({key: value})):
+            if name.startswith(IMAGE_KEYS) and not name.startswith(PIPELINE):
+                raise UserError(f'A grid over {name} would choose the images. Use conditions.')
     if (size := math.prod(map(len, flatten(grid).values()))) > MOST_CANDIDATES:
         raise UserError(
             f'A grid has {size:,} candidates, and the most is {MOST_CANDIDATES}. '
