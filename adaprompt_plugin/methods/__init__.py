@@ -1,12 +1,15 @@
 from .adaprompt import AdaPrompt
 from .adaprompt_plus import AdaPromptPlus
+from .adapt import ADAPT
 from .auto import Auto
 from .auto_tower import AutoTower
 from .base import Method
 from .batclip import BATCLIP
 from .cliptta import CLIPTTA
 from .dota import DOTA
+from .ecalp import ECALP
 from .mint import Mint
+from .moon import MOON
 from .oga import OGA
 from .sar import SAR
 from .stata import StatA
@@ -18,9 +21,12 @@ from .zero import ZERO
 from .zeroshot import ZeroShot
 
 __all__ = [
+    'ADAPT',
     'BATCLIP',
     'CLIPTTA',
     'DOTA',
+    'ECALP',
+    'MOON',
     'OGA',
     'SAR',
     'TDA',

@@ -9,10 +9,10 @@ from .transduction import LEAST, Gaussians, Transduction, scatter
 
 
 @MODELS.register_module()
-class StatA(Transduction):
+class StatA(Transduction[Gaussians]):
     """Each class's Gaussian is anchored to its text, the more so the fewer images it has."""
 
-    def first_gaussians(self, features: Tensor, zero_shot: Tensor) -> Gaussians:
+    def first_mixture(self, features: Tensor, zero_shot: Tensor) -> Gaussians:
         text = mean_text(self.prompts.untouched).to(features)
         return Gaussians(text, scatter(features, zero_shot, text).sum(dim=0) / len(features))
 

@@ -10,12 +10,12 @@ SUREST = 8  # The images that give a class its first mean.
 
 
 @MODELS.register_module()
-class TransCLIP(Transduction):
+class TransCLIP(Transduction[Gaussians]):
     """Every class has a unit mean, and all share one diagonal covariance."""
 
     fewest = SUREST
 
-    def first_gaussians(self, features: Tensor, zero_shot: Tensor) -> Gaussians:
+    def first_mixture(self, features: Tensor, zero_shot: Tensor) -> Gaussians:
         weights, rows = zero_shot.T.topk(SUREST)
         means = F.normalize((weights[..., None] * features[rows]).sum(dim=1), dim=-1)
         return Gaussians(means, features.new_tensor(1 / features.shape[1]))

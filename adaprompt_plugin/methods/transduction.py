@@ -1,15 +1,23 @@
-"""What TransCLIP and StatA share: images are assigned to Gaussians, which are then fitted anew."""
+"""What TransCLIP, StatA and MOON share: images are assigned to a mixture, which is fitted anew."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from ..neighbours import nearest, undirected
 from .base import Method
 
-NEIGHBOURS, REFITS, UPDATES = 3, 10, 5
-TEMPERATURE = 50  # Of the Gaussians' log-likelihoods.
+NEIGHBOURS, REFITS = 3, 10
+TEMPERATURE = 50  # Of the mixture's log-likelihoods.
 LEAST = 1e-12  # Of a variance or a class's weight.
+
+
+class Mixture(Protocol):
+    def log_likelihood(self, features: Tensor) -> Tensor:
+        """Of each image under each class, up to a constant."""
+
+
+M = TypeVar('M', bound=Mixture)
 
 
 class Gaussians(NamedTuple):
@@ -28,32 +36,35 @@ def scatter(features: Tensor, membership: Tensor, means: Tensor) -> Tensor:
     return squares + membership.sum(dim=0)[:, None] * means.square()
 
 
-class Transduction(Method):
-    """Fits each batch or set by itself, and carries nothing on. A subclass writes the Gaussians."""
+class Transduction(Method, Generic[M]):
+    """Fits each batch or set by itself, and carries nothing on. A subclass writes the mixture."""
 
     fits_at_once = True
     #: A smaller batch gets the zero-shot prediction.
     fewest = NEIGHBOURS + 1
+    #: How often the assignment is updated after each fit.
+    rounds = 5
 
-    def first_gaussians(self, features: Tensor, zero_shot: Tensor) -> Gaussians:
+    def first_mixture(self, features: Tensor, zero_shot: Tensor) -> M:
         raise NotImplementedError
 
-    def refit(self, features: Tensor, membership: Tensor, first: Gaussians) -> Gaussians:
+    def refit(self, features: Tensor, membership: Tensor, first: M) -> M:
         raise NotImplementedError
 
     def adapt_and_classify(self, features: Tensor) -> Tensor:
         prompted = logits = self.zero_shot(features)
         if len(features) < self.fewest:
             return logits
+        cosines, rows = nearest(features, NEIGHBOURS)
         # In float32 the expanded squares would cancel badly.
-        graph = undirected(*nearest(features, NEIGHBOURS)).double() / (2 * NEIGHBOURS)
+        graph = undirected(cosines, rows).double() / (2 * rows.shape[1])
         features, logits = features.double(), logits.double()
-        gaussians = first = self.first_gaussians(features, logits.softmax(dim=-1))
+        mixture = first = self.first_mixture(features, logits.softmax(dim=-1))
         for refits in range(REFITS + 1):
             if refits:
-                gaussians = self.refit(features, logits.softmax(dim=-1), first)
-            evidence = prompted + gaussians.log_likelihood(features) / TEMPERATURE
-            for _ in range(UPDATES):
+                mixture = self.refit(features, logits.softmax(dim=-1), first)
+            evidence = prompted + mixture.log_likelihood(features) / TEMPERATURE
+            for _ in range(self.rounds):
                 logits = evidence + graph @ logits.softmax(dim=-1)
         self.updates += 1
         return logits.log_softmax(dim=-1).float()
