@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 CONFIG_FOLDERS = [
     '_base_',
-    *(f'_base_.{name}' for name in ('backbones', 'datasets', 'methods', 'protocols')),
+    *(f'_base_.{name}' for name in ('backbones', 'datasets', 'methods', 'prompts', 'protocols')),
     'experiments',
 ]
 

@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     from adaprompt_plugin.predict.export import check_export, export_classifier
     from adaprompt_plugin.predict.model_spec import specify_model
 
-    options = {name: getattr(args, name) for name in ('backbone', 'pretrained', 'amp')}
+    options = {name: getattr(args, name) for name in ('backbone', 'pretrained', 'prompts', 'amp')}
     spec = specify_model(args.config, None, state=args.state, overrides=overrides(args), **options)
     refuse_overwriting(
         {'--out': args.out}, [('STATE', args.state), *spec.description.input_files()]

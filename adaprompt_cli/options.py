@@ -11,6 +11,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group('model').add_argument
     add('--backbone', help='an open_clip model: a name, hf-hub:REPOSITORY or local-dir:FOLDER')
     add('--pretrained', help="its weights: a tag, a file, or 'none' for random ones")
+    add(
+        '--prompts',
+        metavar='NAME_OR_FILE',
+        help='such as openai80 or customary, a .json of descriptions, or a CoOp checkpoint',
+    )
     add('--amp', action='store_true', default=None, help='mixed precision')
     add(
         '--cfg-options',
@@ -42,7 +47,7 @@ def add_experiment_options(parser: argparse.ArgumentParser) -> None:
 def run_options(args: argparse.Namespace) -> dict[str, Any]:
     """What was given of the model and data groups, as arguments of `load_config`."""
     names = ('backbone', 'pretrained', 'amp', 'data_root', 'corruptions', 'severity', 'limit')
-    options = {name: getattr(args, name) for name in (*names, 'batch_size', 'domains')}
+    options = {name: getattr(args, name) for name in (*names, 'batch_size', 'domains', 'prompts')}
     options |= dict(download=args.yes, overrides=overrides(args))
     return {name: value for name, value in options.items() if value is not None}
 

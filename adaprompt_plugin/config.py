@@ -53,7 +53,11 @@ def read_config(name: PathLike, folder: str = '', kind: str = 'config') -> Confi
             raise unknown(kind, str(name), known)
         path = known[path.stem]
     try:
-        return Config.fromfile(path)
+        cfg = Config.fromfile(path)
+        # A piece cannot write into `model`, since mmengine refuses a key that two bases share.
+        if 'prompt_source' in cfg and 'model' in cfg:
+            set_prompt_source(cfg, cfg.pop('prompt_source'))
+        return cfg
     except Exception as error:  # A config is a program.
         raise UserError(
             f'Cannot read {path}: {type(error).__name__}: {first_line(error.__cause__ or error)}'
@@ -77,10 +81,12 @@ def load_config(
     store_features: bool | None = None,
     overrides: Mapping[str, Any] | None = None,
     domains: Sequence[str] | None = None,
+    prompts: PathLike | None = None,
 ) -> Config:
     """`config` with the flags of `adaprompt test` applied. `overrides` is `--cfg-options`."""
     cfg = read_config(config)
-    refuse_misspelt(config, cfg.keys(), [*OPTIONAL_KEYS, 'model', 'test_dataloader'])
+    known = [*OPTIONAL_KEYS, 'model', 'test_dataloader', 'prompt_source']
+    refuse_misspelt(config, cfg.keys(), known)
     if missing := {'model', 'test_dataloader'} - cfg.keys():
         raise UserError(f'{config} has no {min(missing)}, so it is not a config to test.')
     if not dataset and 'dataset' not in (cfg.test_dataloader or {}):
@@ -90,6 +96,8 @@ def load_config(
         cfg.test_dataloader.dataset = piece.test_dataloader.dataset
     _add_protocols(cfg, [protocol] if isinstance(protocol, str) else protocol or [])
     choose_backbone(cfg, backbone, pretrained)
+    if prompts is not None:
+        set_prompt_source(cfg, read_prompts(prompts))
     if batch_size is not None and (cfg.get('protocol') or {}).get('batch_size'):
         cfg.protocol.batch_size = batch_size
 
@@ -111,6 +119,8 @@ def load_config(
     flags['domains'] = domains
     with blaming('test_dataloader'):
         _check_data_flags(cfg, [name for name, value in flags.items() if value is not None])
+        _choose_prompts_by_dataset(cfg)
+    refuse_idle_templates(cfg, overrides or {})
     return cfg
 
 
@@ -149,6 +159,46 @@ def choose_backbone(cfg: Config, name: str | None, pretrained: str | None) -> No
     if pretrained is not None:
         random = str(pretrained).lower() == 'none'
         cfg.model.backbone.pretrained = None if random else str(pretrained)
+
+
+def read_prompts(name: PathLike) -> Any:
+    """The source of prompts in a piece, a JSON of descriptions or a CoOp checkpoint."""
+    path = Path(name := str(name))
+    if path.suffix.lower() == '.json':
+        return dict(descriptions=name)
+    if path.suffix != '.py' and (path.is_file() or path.suffix or path.parent != Path()):
+        return dict(coop=name)
+    if not (source := read_config(name, '_base_/prompts', 'prompts').get('prompt_source')):
+        raise UserError(f'{name} is not a piece of prompts. Write prompt_source = dict(...) in it.')
+    return source
+
+
+def prompt_source(cfg: Config) -> Any:
+    prompts = cfg.model.get('prompts') if isinstance(cfg.model, Mapping) else None
+    return prompts.get('source') if isinstance(prompts, Mapping) else None
+
+
+def set_prompt_source(cfg: Config, source: Any) -> None:
+    with blaming('model.prompts'):
+        cfg.model.prompts = dict(cfg.model.get('prompts') or {}, source=source)
+
+
+def refuse_idle_templates(cfg: Config, overrides: Mapping[str, Any]) -> None:
+    if 'model.prompts.templates' in overrides and prompt_source(cfg):
+        raise UserError(
+            'The chosen prompts take the place of model.prompts.templates. Give only one.'
+        )
+
+
+def _choose_prompts_by_dataset(cfg: Config) -> None:
+    source = prompt_source(cfg)
+    if not isinstance(source, Mapping) or set(source) != {'by_dataset'}:
+        return
+    dataset = cfg.test_dataloader.dataset
+    name = Path(dataset.get('split_file', '')).stem or find_class(DATASETS, dataset).__name__
+    if name not in source['by_dataset']:
+        raise UserError(f'{name} has no customary template. Name one, as in --prompts photo.')
+    set_prompt_source(cfg, read_prompts(source['by_dataset'][name]))
 
 
 def override(cfg: Config, options: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Templates and class names to trainable context."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from .backbones.packing import FIXED
 from .backbones.text import TextTower
 from .errors import UserError, require_count
 from .phrases import Classes, class_features, wordings
+from .prompt_sources import Texts, open_source
 from .registry import MODELS
 
 MAX_CLASSES = 25_000
@@ -35,13 +36,19 @@ class PromptEnsemble(nn.Module):
             templates as in names.
         max_tokens: The most tokens whose activations are held for the backward pass. It bounds
             memory at any number of classes, and leaves the gradient as it is.
+        source: What takes the place of `templates`, whichever the method has chosen:
+            `dict(templates=[...])`, `dict(descriptions=FILE)` or `dict(coop=FILE)`.
     """
 
     def __init__(
-        self, templates: Sequence[str] = ('a photo of a {}.',), max_tokens: int = 6144
+        self,
+        templates: Sequence[str] = ('a photo of a {}.',),
+        max_tokens: int = 6144,
+        source: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         require_count('max_tokens', max_tokens)
+        templates, self.file = open_source(source, templates)
         self.templates = [templates] if isinstance(templates, str) else list(templates)
         for template in self.templates or ['']:
             if not isinstance(template, str) or template.count('{}') != 1:
@@ -52,27 +59,41 @@ class PromptEnsemble(nn.Module):
     def attach(self, tower: TextTower) -> None:
         """Start the context from the tower's own embeddings of the templates' words."""
         self.tower = tower
+        context = self.file.context(tower) if self.file else self._embed_templates()
+        self.context = nn.Parameter(context, requires_grad=False)
+        self.register_buffer('_untouched_context', self.context.detach().clone(), persistent=False)
+
+    def _embed_templates(self) -> Tensor:
         # Characters that touch the name may merge with its tokens, so they stay fixed.
         words = [t.replace('_', ' ').split('{}')[0].rpartition(' ')[0] for t in self.templates]
-        self._spans, embeddings = zip(*map(tower.locate, words), strict=True)
-        self.context = nn.Parameter(torch.cat(embeddings), requires_grad=False)
-        self.register_buffer('_untouched_context', self.context.detach().clone(), persistent=False)
+        self._spans, embeddings = zip(*map(self.tower.locate, words), strict=True)
+        return torch.cat(embeddings)
 
     def tunable(self) -> list[nn.Parameter]:
         self.tower.require_tunable()
         if not len(self.context):
-            raise UserError('There is nothing to tune: put some words before {} in a template.')
+            advice = 'put some words before {} in a template'
+            if self.file:
+                advice = 'descriptions share no words. Choose a method that tunes none, such as tda'
+            raise UserError(f'There is nothing to tune: {advice}.')
         return [self.context]
 
     def set_classes(self, classes: Classes) -> None:
         check_classes(classes)
+        texts = self.file.texts(self.tower, classes) if self.file else self._fill_templates(classes)
+        self._counts = texts.counts
+        self._encoder = self.tower.encoder(texts.tokens, texts.slots, self.max_tokens)
+        self._latest = None
+        with torch.no_grad():
+            self.untouched = self._features(self._untouched_context)  # type: ignore[arg-type]
+
+    def _fill_templates(self, classes: Classes) -> Texts:
         by_class = wordings(classes)
         words = [word for own in by_class for word in own]
         texts = [t.replace('{}', word).replace('_', ' ') for t in self.templates for word in words]
         for index in self.tower.overflows(texts).nonzero()[:1]:
             name = words[int(index) % len(words)]
             raise UserError(f'The class name {name!r} is too long for the text tower. Shorten it.')
-        self._counts = list(map(len, by_class))
 
         tokens = self.tower.tokenize(texts)
         slots = torch.full_like(tokens, FIXED).unflatten(0, (len(self.templates), -1))
@@ -80,10 +101,7 @@ class PromptEnsemble(nn.Module):
         rows = torch.arange(len(self.context)).split(widths)
         for template_slots, span, own_rows in zip(slots, self._spans, rows, strict=True):
             template_slots[:, span] = own_rows
-        self._encoder = self.tower.encoder(tokens, slots.flatten(0, 1), self.max_tokens)
-        self._latest = None
-        with torch.no_grad():
-            self.untouched = self._features(self._untouched_context)  # type: ignore[arg-type]
+        return Texts(tokens, slots.flatten(0, 1), list(map(len, by_class)))
 
     def encode(self) -> Tensor:
         """As `forward`, but always anew: for a method that tunes the text tower itself."""

@@ -9,6 +9,7 @@ from mmengine.registry import Registry
 
 from .errors import UserError
 from .methods.base import Method
+from .prompt_sources import describe_prompts
 from .registry import (
     BUFFERS,
     DATASETS,
@@ -44,6 +45,8 @@ def resolve(registry: Registry, cfg: Mapping[str, Any]) -> Settings:
             if key == 'prompts':
                 part.setdefault('type', 'PromptEnsemble')
             options[key] = resolve(PARTS[key], part if key == 'prompts' else options[key])
+        if 'prompts' in options:
+            options['prompts'] = describe_prompts(options['prompts'])
         if not isinstance(stages := options.get('stages') or [], list | tuple):
             raise UserError(f'model.stages is written [dict(type=..., ...), ...], not {stages!r}.')
         options['stages'] = [resolve(STAGES, stage) for stage in stages] or None

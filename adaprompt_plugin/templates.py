@@ -118,16 +118,21 @@ class TemplateContest:
         self.names: list[list[str]] = []
         self._encoded: dict[tuple[str, int], Tensor] = {}
 
-    def set_classes(self, classes: Classes) -> None:
+    def set_classes(self, classes: Classes, from_file: Tensor | None = None) -> None:
+        """The features (classes, dim) of a file of prompts compete as the one own template."""
         if (names := wordings(classes)) != self.names:
             self.names, self._encoded = names, {}
+        self._probed = slice(None, None, math.ceil(len(names) / PROBES))
+        if from_file is not None:
+            for features in (from_file, from_file[self._probed]):
+                self._encoded[self.own[0], len(features)] = features
 
     def weights(self, features: Tensor, logits: Tensor) -> dict[str, float]:
         """The winners, the best first, with the softmax of their mean top logits.
 
         An image counts as far as its `logits` put it among the classes that are compared.
         """
-        probed = slice(None, None, math.ceil(len(self.names) / PROBES))
+        probed = self._probed
         probes = torch.stack([self._encode(t, self.names[probed]) for t in self.templates])
         tops = [torch.einsum('nd,tcd->ntc', part, probes).amax(-1) for part in features.split(ROWS)]
         relevance = logits.log_softmax(dim=-1)[:, probed].logsumexp(dim=-1).softmax(dim=0)

@@ -68,6 +68,7 @@ class AdaPromptInferencer(BaseInferencer):
             needs none, and keeps its state.
         backbone: An open_clip model: a name, `hf-hub:REPOSITORY` or `local-dir:FOLDER`.
         templates: Prompts with `{}` for the class name, in the place of the method's own.
+        prompts: In their place too: a piece's name, a JSON of descriptions or a CoOp checkpoint.
         amp: Whether to use mixed precision.
         workers: Processes that decode. By default none on a CPU, and up to 12 on a GPU.
         state: Saved state to go on from. It supplies the classes, templates and backbone.
@@ -84,6 +85,7 @@ class AdaPromptInferencer(BaseInferencer):
         *,
         backbone: str | None = None,
         templates: Sequence[str] | None = None,
+        prompts: PathLike | None = None,
         amp: bool | None = None,
         workers: int | None = None,
         state: PathLike | None = None,
@@ -92,7 +94,11 @@ class AdaPromptInferencer(BaseInferencer):
             require_count('workers', workers, least=0)
         self._options = {} if workers is None else dict(num_workers=workers)
         choices: dict[str, Any] = dict(
-            backbone=backbone, pretrained=pretrained, templates=templates, state=state
+            backbone=backbone,
+            pretrained=pretrained,
+            templates=templates,
+            prompts=prompts,
+            state=state,
         )
         if isinstance(model, Method):
             for name in (name for name, value in choices.items() if value is not None):

@@ -69,7 +69,7 @@ def check_model(description: RunDescription) -> None:
     if method.get('buffer'):
         build(BUFFERS, method['buffer'])
     if method.get('prompts', {}).get('type') == 'PromptEnsemble':
-        build(MODELS, method['prompts'])
+        build(MODELS, dict(method['prompts'], source=None))  # Describing has opened its file.
     for stage in method.get('stages', ()):
         if stage['type'] in STAGES:
             build(STAGES, stage)

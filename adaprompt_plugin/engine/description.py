@@ -13,6 +13,7 @@ import numpy as np
 
 from ..backbones.weights import Weights
 from ..datasets import Domain
+from ..errors import UserError
 from ..files import file_digest
 from ..registry import MODELS
 from ..settings import Settings, plain, protocol_of, resolve, resolve_dataset
@@ -34,14 +35,21 @@ class RunDescription:
     amp: bool
     checkpoint: str | None
     loading: Settings  # A `sampler`, `collate_fn` or `data_preprocessor` of the user's own.
+    prompt_file: str | None = None  # Its path. What it holds is in `method`.
 
     @classmethod
     def of(cls, cfg: Mapping[str, Any]) -> 'RunDescription':
         """Unknown types and options are refused. A Runner of built objects has an empty config."""
+        if cfg.get('prompt_source'):  # `read_config` would have moved it.
+            raise UserError(
+                'Here prompt_source counts only as model.prompts.source. In the model, write '
+                "prompts=dict(source=_base_.pop('prompt_source'))."
+            )
         method = resolve(MODELS, cfg['model']) if 'model' in cfg else {}
         loader, protocol = cfg.get('test_dataloader') or {}, protocol_of(cfg)
         parts = plain({key: loader.get(key) for key in ('sampler', 'collate_fn')})
         parts['data_preprocessor'] = plain(cfg.get('data_preprocessor'))
+        source = ((cfg.get('model') or {}).get('prompts') or {}).get('source') or {}
         return cls(
             backbone=method.pop('backbone', {}),
             method=method,
@@ -52,6 +60,7 @@ class RunDescription:
             amp=bool((cfg.get('test_cfg') or {}).get('fp16')),
             checkpoint=checkpoint_path(cfg.get('load_from')),
             loading={key: part for key, part in parts.items() if part and not _is_stock(part)},
+            prompt_file=source.get('descriptions') or source.get('coop'),
         )
 
     @property
@@ -63,7 +72,8 @@ class RunDescription:
         backbone = self.backbone
         named = 'name' in backbone and Weights.find(backbone['name'], backbone['pretrained'])
         paths = [*(named.local_files() if named else ()), backbone.get('checkpoint')]
-        return [('a file of the model', path) for path in (*paths, self.checkpoint)]
+        paths += [self.checkpoint, self.prompt_file]
+        return [('a file of the model', path) for path in paths]
 
     def settings(self, loader: StreamLoader, checkpoint: str | None) -> Settings:
         """With what only the loaded weights and data can tell, as `results.json` has it."""

@@ -57,7 +57,8 @@ class Auto(Method):
         self.contest = TemplateContest(self.backbone, self.prompts.templates, broad)
 
     def start(self) -> None:
-        self.contest.set_classes(described(self.classes, self.class_phrases))
+        from_file = self.prompts.untouched[0] if self.prompts.file else None
+        self.contest.set_classes(described(self.classes, self.class_phrases), from_file)
         self.text = self.backbone.logit_scale * mean_text(self.prompts.untouched)
         self.template_weights: dict[str, float] = {}
 

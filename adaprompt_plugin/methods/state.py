@@ -36,6 +36,8 @@ def write_state(path: PathLike, model: Any) -> None:
         raise UserError(f'{name} has diverged, so {path} is not written. Check its options.')
     version = FORMAT if model.class_phrases else state.get('format', 1)
     about = dict(kind=KIND, format=version, settings=model.config_settings, **_owner(model))
+    if file := _prompt_file(model):
+        about['prompt_source'] = file.source
     write_tensors(path, dict(about, state=state))
 
 
@@ -90,12 +92,17 @@ def _finite(state: dict[str, Any]) -> bool:
     return all(leaf.isfinite().all() for leaf in tree_leaves(state) if torch.is_tensor(leaf))
 
 
+def _prompt_file(model: Any) -> Any:
+    return getattr(model.prompts, 'file', None)  # A user's own prompts need not have one.
+
+
 def _owner(model: Any) -> dict[str, Any]:
     return dict(
         backbone=model.backbone.identity,
         method=type(model).__name__,
         classes=list(model.classes),
         phrases=model.class_phrases,
+        prompts=file.identity if (file := _prompt_file(model)) else {},
         templates=model.prompts.templates,
         options={name: getattr(model, name) for name in model.saved_options},
         stages=model.listed_stages,
@@ -105,7 +112,7 @@ def _owner(model: Any) -> dict[str, Any]:
 def check_owner(path: PathLike, saved: dict[str, Any], owner: dict[str, Any]) -> None:
     """Refuses a state that differs in any key of `owner`, which may have more classes."""
     for key, ours in owner.items():
-        theirs = saved.get(key, {} if key == 'phrases' else [])
+        theirs = saved.get(key, {} if key in ('phrases', 'prompts') else [])
         if key == 'classes' and set(theirs) < set(ours):
             continue
         if key == 'phrases':
@@ -119,5 +126,8 @@ def check_owner(path: PathLike, saved: dict[str, Any], owner: dict[str, Any]) ->
         elif key == 'method' and theirs != ours:
             advice = 'Give the config or --method that it was saved with.'
             raise UserError(f'{path} was adapted with another method, {theirs}. {advice}')
+        elif key == 'prompts' and theirs != ours:
+            then = f'{saved["prompt_source"]}, as that file was then' if theirs else 'templates'
+            raise UserError(f'{path} was adapted with other prompts: {then}. Use those.')
         elif theirs != ours:
             raise UserError(f'{path} was adapted with other {key}: {theirs!r:.200}. Use those.')

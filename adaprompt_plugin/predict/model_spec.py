@@ -11,7 +11,16 @@ from mmengine.config import Config
 
 from ..backbones.lengths import too_long
 from ..backbones.weights import HUB, LOCAL, Weights
-from ..config import choose_backbone, override, read_config, shipped
+from ..config import (
+    choose_backbone,
+    override,
+    prompt_source,
+    read_config,
+    read_prompts,
+    refuse_idle_templates,
+    set_prompt_source,
+    shipped,
+)
 from ..devices import find_device
 from ..engine.checks import check_config
 from ..engine.description import RunDescription
@@ -64,6 +73,7 @@ def specify_model(
     backbone: str | None = None,
     pretrained: str | None = None,
     templates: Sequence[str] | None = None,
+    prompts: PathLike | None = None,
     state: PathLike | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
@@ -75,6 +85,7 @@ def specify_model(
     with blaming('the config'):
         cfg = _essentials(method if isinstance(method, Config) else _read_method(method))
     saved = read_state(state) if state else None
+    _choose_prompts(cfg, prompts, templates, saved or {})
     phrases = {} if classes is None else phrases_of(classes)
     if saved:
         classes = saved['classes'] if classes is None else classes
@@ -96,6 +107,7 @@ def specify_model(
         if not key.startswith('model.'):
             raise UserError(f'Here --cfg-options sets only keys that start with model., not {key}.')
     override(cfg, overrides or {})
+    refuse_idle_templates(cfg, overrides or {})
 
     if not issubclass(cls := find_class(MODELS, cfg.model), Method):
         raise UserError(f'{cls.__name__} is not a Method. Choose one, such as adaprompt.')
@@ -104,6 +116,20 @@ def specify_model(
     )
     _check_names(spec, saved)
     return spec
+
+
+def _choose_prompts(
+    cfg: Config, prompts: PathLike | None, templates: Sequence[str] | None, saved: dict[str, Any]
+) -> None:
+    """What the caller gives wins over the config, and that over the file that a state names."""
+    if prompts is not None and templates is not None:
+        raise UserError('Prompts take the place of templates. Give only one of the two.')
+    if prompts is not None:
+        set_prompt_source(cfg, read_prompts(prompts))
+    elif templates is not None and prompt_source(cfg):
+        set_prompt_source(cfg, None)
+    elif templates is None and 'prompt_source' in saved and not prompt_source(cfg):
+        set_prompt_source(cfg, saved['prompt_source'])
 
 
 def method_of(state: PathLike) -> Config:
@@ -115,6 +141,8 @@ def method_of(state: PathLike) -> Config:
         options = saved['options'].items()
         same = [model for model in alike if all(model.get(k, v) == v for k, v in options)]
         settings = {**next(iter(same + alike), dict(type=saved['method'])), **saved['options']}
+    if 'prompt_source' in saved and 'prompts' in settings:  # The settings have only its checksum.
+        settings['prompts']['source'] = saved['prompt_source']
     parts = [settings, *(settings.get('stages') or ())]
     for key, kind in (item for part in parts for item in flatten(part).items()):
         # A registry would import a dotted name, and a file must not be able to run code.
@@ -149,6 +177,8 @@ def _essentials(cfg: Config) -> Config:
     if not isinstance(cfg.get('model'), Mapping):
         raise UserError(f'{cfg.filename or "The config"} has no model=dict(type=..., ...).')
     model = copy.deepcopy(cfg.model)
+    if source := cfg.get('prompt_source'):
+        model.prompts = dict(model.get('prompts') or {}, source=source)
     if 'backbone' not in model:
         model.backbone = read_config(shipped('_base_/backbones')[DEFAULT_BACKBONE]).backbone
     if preprocessor := cfg.get('data_preprocessor'):
@@ -171,8 +201,9 @@ def _check_names(spec: ModelSpec, saved: dict[str, Any] | None) -> None:
     templates = settings['prompts']['templates']
     templates = [templates] if isinstance(templates, str) else templates
     if spec.state and saved:
-        ours = dict(method=settings['type'], classes=spec.classes, templates=templates)
-        check_owner(spec.state, saved, dict(ours, phrases=spec.phrases))
+        source = settings['prompts'].get('source', {})
+        ours = dict(method=settings['type'], classes=spec.classes, prompts=source)
+        check_owner(spec.state, saved, dict(ours, templates=templates, phrases=spec.phrases))
 
     words = (word for name in spec.classes for word in spec.phrases.get(name, [name]))
     names = [name for name in words if len(os.fsencode(name)) > SHORT_NAME_BYTES]

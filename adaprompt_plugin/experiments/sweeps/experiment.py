@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mmengine.config import Config
 from more_itertools import always_iterable, collapse, unique_everseen
 
-from ...config import load_config, read_config, shipped
+from ...config import load_config, prompt_source, read_config, set_prompt_source, shipped
 from ...datasets.corruptions import CorruptionDataset
 from ...errors import UserError, refuse_misspelt, require_choice, require_count
 from ...registry import DATASETS, MODELS, arguments, find_class, parameters
@@ -133,6 +133,9 @@ class Experiment:
             if part.baseline:
                 baseline = self._load(_merge(part.baseline, condition))
                 _copy_images(cfg, baseline)
+                # Otherwise the gain of better prompts would count as the method's.
+                if prompt_source(cfg) and not prompt_source(baseline):
+                    set_prompt_source(baseline, prompt_source(cfg))
             validation = condition.get('validation', part.validation)
             candidates = self._candidates(part.methods[name], condition, own)
             if candidates and not validation:
@@ -162,8 +165,9 @@ class Experiment:
     def _load(self, options: Options) -> Config:
         if 'config' not in options:
             raise UserError(f'Every method in {self.path.name} needs config=...')
-        if (beside := self.path.parent / options['config']).is_file():
-            options = dict(options, config=beside)
+        for key in ('config', 'prompts'):
+            if options.get(key) and (beside := self.path.parent / options[key]).is_file():
+                options = options | {key: beside}
         flags = self._flags_for(load_config(**options))
         self._used_flags |= {*flags, *flags['overrides']}
         options = _merge(options, flags)

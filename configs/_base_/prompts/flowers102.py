@@ -1,0 +1,1 @@
+prompt_source = dict(templates=['a photo of a {}, a type of flower.'])
