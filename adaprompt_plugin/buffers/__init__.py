@@ -1,4 +1,5 @@
 from .base import Buffer
 from .confidence import ConfidenceBuffer
+from .held import Held
 
-__all__ = ['Buffer', 'ConfidenceBuffer']
+__all__ = ['Buffer', 'ConfidenceBuffer', 'Held']

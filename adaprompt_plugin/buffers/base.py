@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import require_count
+from .held import Held
 
 
 class Sample(NamedTuple):
@@ -51,6 +52,9 @@ class Buffer:
         """The stored features and their pseudo-labels."""
         features = torch.stack([sample.feature.to(device) for sample in self.samples])
         return features, torch.tensor([sample.label for sample in self.samples], device=device)
+
+    def held_samples(self) -> Held:
+        return Held([s.feature for s in self.samples], [s.label for s in self.samples])
 
     def state_dict(self) -> dict[str, Any]:
         samples = [(s.feature.clone(), s.label, s.confidence) for s in self.samples]

@@ -10,13 +10,20 @@ import numpy as np
 
 from ..errors import abridge
 from ..evaluation.metrics import at_chance
-from ..evaluation.record import AVERAGED, FILE_NAME, Columns, Record, read_record
+from ..evaluation.record import (
+    AVERAGED,
+    FILE_NAME,
+    PREDICTIONS,
+    PREDICTIONS_FORMAT,
+    Columns,
+    Record,
+    read_record,
+)
 from ..files import write_bytes, write_checked_json
 from ..log import warn
 from ..methods import Method
 from ..methods.state import read_state
 
-PREDICTIONS_FORMAT = 1
 PREDICTION_COLUMNS = ('domain', 'row', 'label', 'before', 'predicted', 'confidence')
 
 
@@ -26,7 +33,7 @@ def write_results(
     arrays: dict[str, Any] = {name: columns[name] for name in PREDICTION_COLUMNS}
     archive = io.BytesIO()
     np.savez_compressed(archive, format=PREDICTIONS_FORMAT, domains=names, **arrays)
-    write_bytes(work_dir / 'predictions.npz', archive.getvalue())
+    write_bytes(work_dir / PREDICTIONS, archive.getvalue())
     model.config_settings = record['settings']['method']
     model.save_state(work_dir / 'adapted.pth')
     write_checked_json(work_dir / FILE_NAME, record)  # Last, since it marks the run as done.
@@ -36,7 +43,7 @@ def has_results(work_dir: Path) -> bool:
     """Whether all three files are there, and whole."""
     try:
         read_record(work_dir / FILE_NAME), read_state(work_dir / 'adapted.pth')
-        with zipfile.ZipFile(work_dir / 'predictions.npz') as archive:
+        with zipfile.ZipFile(work_dir / PREDICTIONS) as archive:
             return archive.testzip() is None
     except Exception:  # What zipfile raises depends on where the damage lies.
         return False

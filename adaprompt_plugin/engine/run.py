@@ -19,7 +19,7 @@ from ..log import info, warn
 from ..settings import differences
 from ..streams.loader import Batch
 from ..streams.plan import Stream, deal, join
-from . import results, workdir
+from . import purity, results, workdir
 from .description import RunDescription
 from .ranks import Ranks
 from .snapshots import Snapshots, describe_change
@@ -87,7 +87,7 @@ class Run:
         updates = np.zeros(images, dtype=np.int32)
         firsts = np.unique(batch['samples'][:, 0], return_index=True)[1]
         updates[firsts] = self.model.updates - self._updates
-        seconds, self._clock = (now := self._method_time()) - self._clock, now
+        seconds = self._method_time() - self._clock
         stream.record(
             predicted=scores.argmax(axis=1).astype(np.int32),
             confidence=scores.max(axis=1),
@@ -96,6 +96,8 @@ class Run:
             seconds=np.full(images, seconds / images, np.float32),
             **(dict(scores=scores) if self.keep_scores else {}),
         )
+        purity.note_purity(stream, self.model, batch)
+        self._clock = self._method_time()  # That is no part of the method's time.
         stream.stored_images += batch['stored_images']
         self._images, self._unsaved = self._images + images, True
         self.domain_ends = stream.finished or stream.position in stream.resets
@@ -138,6 +140,9 @@ class Run:
     def _conclude(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         streams, model = self.finished_streams(), self.model
         model.set_state(streams[-1].state)  # As after one process that was never interrupted.
+        if any('held' in stream.columns for stream in streams):
+            for stream in streams:  # An earlier release may have played some.
+                purity.add_columns(stream)
         columns = join(streams)
         record = make_record(
             score_domains(columns, self.names),

@@ -34,9 +34,19 @@ def calibration_error(bins: np.ndarray) -> float:
 
 def running_accuracy(correct: np.ndarray) -> list[tuple[int, float]]:
     """(images so far, accuracy so far) at even steps."""
-    seen = np.unique(np.ceil(np.linspace(0, len(correct), CURVE_POINTS + 1)[1:]).astype(int))
+    seen = _steps(len(correct))
     so_far = 100 * np.cumsum(correct)[seen - 1] / seen
     return list(zip(seen.tolist(), so_far.round(3).tolist(), strict=True))
+
+
+def window_sums(counts: np.ndarray) -> list[list[int]]:
+    """At even steps: the images so far, and each column's sum since the step before."""
+    seen = _steps(len(counts))
+    return np.c_[seen, np.add.reduceat(counts, [0, *seen[:-1]], dtype=int)].tolist()
+
+
+def _steps(images: int) -> np.ndarray:
+    return np.unique(np.ceil(np.linspace(0, images, CURVE_POINTS + 1)[1:]).astype(int))
 
 
 def at_chance(percent: float, images: int, classes: int) -> bool:

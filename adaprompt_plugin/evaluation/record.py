@@ -15,6 +15,7 @@ from . import metrics
 
 FORMAT = 1
 FILE_NAME = 'results.json'
+PREDICTIONS, PREDICTIONS_FORMAT = 'predictions.npz', 1
 METRIC = 'top-1 accuracy of the online predictions, in percent; the mean over domains'
 AVERAGED = ('accuracy', 'accuracy_before', 'mean_class_accuracy', 'calibration_error')
 RECORD_KEYS = (*AVERAGED, 'images', 'hardware', 'peak_memory', 'stored_images', 'published_data')
@@ -28,6 +29,8 @@ SETTINGS_KEYS = (
     'classes',
     'data',
 )
+# Images taken into a method's buffer, and those found there at each look. Of both, the right ones.
+PURITY_COUNTS = ('taken', 'taken_right', 'held', 'held_right')
 PACKAGES = ('torch', 'torchvision', 'open_clip_torch', 'timm', 'mmengine', 'mmpretrain', 'pillow')
 
 Record = dict[str, Any]
@@ -51,6 +54,9 @@ def score_domains(columns: Columns, names: Sequence[str]) -> dict[str, Record]:
             reliability=bins.round(4).tolist(),
             running_accuracy=metrics.running_accuracy(predicted == label),
         )
+        if 'held' in columns:
+            counts = np.stack([columns[key][own] for key in PURITY_COUNTS], axis=1)
+            scores[name]['purity'] = metrics.window_sums(counts)
     return scores
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..buffers import Held
 from ..errors import require_count, require_number
 from ..functional import TINY, entropy, mean_text
 from ..registry import MODELS
@@ -73,6 +74,9 @@ class ADAPT(Method):
         evidence = likelihood / self.scale + votes / (2 * self.confidences.count_nonzero() or 1)
         # It multiplies the logits, and not the probabilities.
         return self.zero_shot(features) * (evidence - evidence.amax(dim=-1, keepdim=True)).exp()
+
+    def held_samples(self) -> Held:
+        return Held.by_class(self.bank)
 
     def _residuals(self, label: Tensor) -> Tensor:
         return self.bank[label][self.confidences[label] > 0] - self.means[label]

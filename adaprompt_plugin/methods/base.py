@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backbones import Backbone
+from ..buffers import Buffer, Held
 from ..class_names import warn_of_names
 from ..errors import require_count
 from ..files import PathLike
@@ -137,6 +138,11 @@ class Method(StreamModel):
     def findings(self) -> dict[str, Any]:
         """What the method has found out about the images, as plain values for a report."""
         return {}
+
+    def held_samples(self) -> Held | None:
+        """The samples that it keeps, with their pseudo-labels. By default, those of its buffer."""
+        remembered = (getattr(self, name) for name in self.remembered)
+        return next((part.held_samples() for part in remembered if isinstance(part, Buffer)), None)
 
     # What a subclass calls.
 

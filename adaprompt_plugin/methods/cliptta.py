@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..buffers import Held
 from ..errors import require_count
 from ..functional import entropy, log_mean_softmax
 from ..registry import MODELS
@@ -56,6 +57,10 @@ class CLIPTTA(Tent):
             self.descend(loss, self.optimizer)
         with torch.no_grad():
             return self.classify(pixels)
+
+    def held_samples(self) -> Held:
+        labels = [label for label, entries in enumerate(self.memory) for _ in entries]
+        return Held([image for entries in self.memory for _, image in entries], labels)
 
     def _remember(self, pixels: Tensor, logits: Tensor) -> None:
         confidences, labels = (logits / self.backbone.logit_scale).softmax(dim=-1).max(dim=-1)

@@ -23,8 +23,7 @@ def guarded(model: Any, function: Callable[[Tensor], Tensor], inputs: Any, learn
         torch.autocast(device.type, enabled=False),
         exact_float32(device),
     ):
-        inputs = torch.as_tensor(inputs).detach().to(device, copy=True)
-        inputs = (_checked_pixels if model.tunes_image_tower else _unit_features)(model, inputs)
+        inputs = checked_inputs(model, inputs)
         if not len(inputs):
             return torch.empty(0, len(model.classes), device=device)
         try:
@@ -37,6 +36,12 @@ def guarded(model: Any, function: Callable[[Tensor], Tensor], inputs: Any, learn
             name = type(model).__name__
             raise NotFinite(f'{name} has diverged: its values are not finite. {advice}.') from error
         return logits
+
+
+def checked_inputs(model: Any, inputs: Any) -> Tensor:
+    """A copy of a batch, as the method's own code gets it."""
+    inputs = torch.as_tensor(inputs).detach().to(model.backbone.device, copy=True)
+    return (_checked_pixels if model.tunes_image_tower else _unit_features)(model, inputs)
 
 
 def require_classes(model: Any) -> None:

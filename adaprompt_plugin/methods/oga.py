@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..buffers import Held
 from ..errors import require_count, require_number
 from ..functional import entropy, mean_text
 from ..registry import MODELS
@@ -52,6 +53,9 @@ class OGA(Method):
         weighted = self.means @ self.precision
         likelihood = features @ weighted.T - (weighted * self.means).sum(dim=-1) / 2
         return self.zero_shot(features) + self.tau * likelihood
+
+    def held_samples(self) -> Held:
+        return Held.by_class(self.cache)
 
     def _fit_gaussians(self) -> None:
         filled = self.cache.any(dim=-1)

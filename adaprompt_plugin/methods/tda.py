@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..buffers import Held
 from ..errors import require_count, require_flags, require_number
 from ..functional import entropy, rank_views
 from ..registry import MODELS
@@ -108,6 +109,10 @@ class TDA(Method):
     def classify(self, features: Tensor) -> Tensor:
         features, logits, _ = self._zero_shot(features)
         return logits + self._cache_logits(features)
+
+    def held_samples(self) -> Held | None:
+        """A mean of views is no sample that it was given."""
+        return Held.by_class(self.positive.keys) if self.views == 1 else None
 
     def _cache_logits(self, features: Tensor) -> Tensor:
         positive = self.alpha * self.positive(features, self.beta)

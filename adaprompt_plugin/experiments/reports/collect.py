@@ -18,7 +18,7 @@ from .results import Entry, Grid, Section
 from .titles import backbone_title, dataset_title
 
 SHOWN_OF_SINGLE_RUNS = ['summary', 'domains', 'calibration', 'cost', 'running', 'reliability']
-SHOWN_OF_SINGLE_RUNS += ['paper']
+SHOWN_OF_SINGLE_RUNS += ['paper', 'diagnosis']
 METHOD_KEYS = ('method.', 'batch_size', 'checkpoint')
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from . import choice, figures, tables
+from .diagnosis import diagnose
 from .notes import notes
 from .paper import paper_tables
 from .results import Entry, Piece
@@ -41,6 +42,7 @@ def _bars(subject: str, against_mean: bool) -> Exhibit:
 
 EXHIBITS: dict[str, Exhibit | Series] = dict(
     paper=Series(paper_tables, per_condition=False),
+    diagnosis=Series(diagnose, per_condition=True),
     summary=_overview('accuracy', 'Accuracy (%)'),
     domains=Exhibit('Accuracy (%)', tables.by_domain),
     gain=_overview('gain', 'Gain over the baseline on the same images (points)'),

@@ -18,7 +18,8 @@ from .figures import STYLE
 from .latex import to_latex
 from .results import Piece, Section
 
-PIECES = r'calibration|cost|domains-\d+'  # What a series adds to the names of its files.
+# What a series adds to the names of its files.
+PIECES = r'calibration|cost|domains-\d+|classes|confusions|shares|purity'
 
 
 def write_report(folder: Path, out: Path | None = None, baseline: str | None = None) -> Path:
@@ -76,7 +77,9 @@ def _write_table(piece: Piece, title: str, stem: Path) -> dict[str, Any]:
     table, caption, notes = piece.content, f'{title}. {piece.caption}', piece.notes
     write_bytes(f'{stem}.md', formats.to_markdown(table, caption, notes).encode())
     write_bytes(f'{stem}.tex', to_latex(table, caption, notes).encode())
-    write_bytes(f'{stem}.csv', formats.to_csv(table).encode())
+    write_bytes(
+        f'{stem}.csv', formats.to_csv(table if piece.whole is None else piece.whole).encode()
+    )
     return dict(table=table.reset_index(allow_duplicates=True))
 
 
@@ -84,4 +87,5 @@ def _write_figure(figure: Figure, stem: Path) -> dict[str, Any]:
     for kind in ('png', 'pdf'):
         with replacing(f'{stem}.{kind}') as file:
             figure.savefig(file, format=kind, dpi=150)
-    return dict(png=base64.b64encode(Path(f'{stem}.png').read_bytes()).decode())
+    png = base64.b64encode(Path(f'{stem}.png').read_bytes()).decode()
+    return dict(png=png, width=round(100 * figure.get_figwidth()))  # So text is of one size.

@@ -62,6 +62,7 @@ class Piece(NamedTuple):
     caption: str
     content: pd.DataFrame | Figure
     notes: list[str]
+    whole: pd.DataFrame | None = None  # For the CSV file, where the table shows only some rows.
 
 
 @dataclass
@@ -89,6 +90,10 @@ class Entry:
     @property
     def label(self) -> str:
         return f'{self.method} {FEWER_IMAGES}' if self.has_fewer_images else self.method
+
+    @property
+    def titled_label(self) -> str:
+        return self.label.replace(self.method, self.title, 1)
 
     @cached_property
     def conflict(self) -> str | None:
