@@ -3,16 +3,20 @@
 import argparse
 
 PARTS = ['classes', 'amp', 'stored', 'length', 'workers']
+FURTHER_PARTS = ['fast', 'photos']
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add('--only', nargs='+', choices=PARTS, default=PARTS, help='only these parts')
-    add('--backbone', default='ViT-B-16-quickgelu', help='a built-in one gets random weights')
+    only = 'only these parts (default: all but fast and photos)'
+    add('--only', nargs='+', choices=PARTS + FURTHER_PARTS, default=PARTS, help=only)
+    add('--backbone', default='ViT-B-16-quickgelu', help='an open_clip model')
+    add('--pretrained', help='its weights, such as openai (default: random ones)')
     add('--methods', nargs='+', default=['adaprompt'], metavar='NAME', help='such as tda')
     add('--classes', nargs='+', type=int, default=[10, 100, 200, 1000], metavar='COUNT')
     add('--rounds', type=int, default=5)
     add('--batches', type=int, help='in each round (default: 1 on a CPU, 50 on a GPU)')
+    add('--photos', type=int, default=512, metavar='COUNT', help='in the folder of that part')
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,8 +27,8 @@ def run(args: argparse.Namespace) -> None:
     from adaprompt_plugin.experiments.benchmark.suite import Suite
 
     batches = (50 if torch.cuda.is_available() else 1) if args.batches is None else args.batches
-    backbone = dict(type='OpenCLIP', name=args.backbone, pretrained=None)
-    suite = Suite(backbone, args.methods, args.classes, args.rounds, batches)
+    backbone = dict(type='OpenCLIP', name=args.backbone, pretrained=args.pretrained)
+    suite = Suite(backbone, args.methods, args.classes, args.rounds, batches, args.photos)
     print(
         f'{args.backbone} on {hardware(torch.device(get_device()))}, batch 64. '
         f'Medians of {args.rounds} rounds. This takes some minutes.',

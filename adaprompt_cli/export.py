@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('config', help='the method or config that was run, such as adaprompt')
     add('state', help="a run's adapted.pth, or what predict --save-state wrote")
     add('--out', required=True, metavar='FILE', help='a .onnx or .safetensors file')
-    add_model_options(parser)
+    add_model_options(parser, encodes=False)
 
 
 def run(args: argparse.Namespace) -> None:

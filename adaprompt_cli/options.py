@@ -7,7 +7,7 @@ from typing import Any
 INNER_SPACE = re.compile(r'(?<=[^\s,\[(]) (?=[^\s,\])])')
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, encodes: bool = True) -> None:
     add = parser.add_argument_group('model').add_argument
     add('--backbone', help='an open_clip model: a name, hf-hub:REPOSITORY or local-dir:FOLDER')
     add('--pretrained', help="its weights: a tag, a file, or 'none' for random ones")
@@ -17,6 +17,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help='such as openai80 or customary, a .json of descriptions, or a CoOp checkpoint',
     )
     add('--amp', action='store_true', default=None, help='mixed precision')
+    if encodes:
+        add('--fast', action='store_true', default=None, help='far quicker, a little less exact')
     add(
         '--cfg-options',
         nargs='+',
@@ -46,8 +48,9 @@ def add_experiment_options(parser: argparse.ArgumentParser) -> None:
 
 def run_options(args: argparse.Namespace) -> dict[str, Any]:
     """What was given of the model and data groups, as arguments of `load_config`."""
-    names = ('backbone', 'pretrained', 'amp', 'data_root', 'corruptions', 'severity', 'limit')
-    options = {name: getattr(args, name) for name in (*names, 'batch_size', 'domains', 'prompts')}
+    names = ['backbone', 'pretrained', 'prompts', 'amp', 'fast']
+    names += ['data_root', 'corruptions', 'domains', 'severity', 'limit', 'batch_size']
+    options = {name: getattr(args, name) for name in names}
     options |= dict(download=args.yes, overrides=overrides(args))
     return {name: value for name, value in options.items() if value is not None}
 

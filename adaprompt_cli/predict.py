@@ -79,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
 
     flags: dict[str, Any] = dict(vars(args), overrides=overrides(args))
     names = ('backbone', 'pretrained', 'templates', 'batch_size', 'seed', 'amp', 'device')
-    flags['model_options'] = {name: flags[name] for name in (*names, 'prompts', 'overrides')}
+    flags['model_options'] = {
+        name: flags[name] for name in (*names, 'prompts', 'fast', 'overrides')
+    }
     job = Job(**{field.name: flags[field.name] for field in dataclasses.fields(Job)})
     return SOME_UNREADABLE if run_predict(job)['unreadable'] else 0

@@ -8,7 +8,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from adaprompt_plugin.streams.store import clear_store, store_bytes, store_root
+    from adaprompt_plugin.files import store_root
+    from adaprompt_plugin.streams.store import clear_store, store_bytes
 
     size = f'{store_bytes() / 1e6:,.2f} MB of stored features'
     if args.clear:

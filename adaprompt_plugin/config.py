@@ -82,6 +82,7 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
     domains: Sequence[str] | None = None,
     prompts: PathLike | None = None,
+    fast: bool | None = None,
 ) -> Config:
     """`config` with the flags of `adaprompt test` applied. `overrides` is `--cfg-options`."""
     cfg = read_config(config)
@@ -111,6 +112,7 @@ def load_config(
         'protocol.limit': limit,
         'randomness.seed': seed,
         'test_cfg.fp16': amp,
+        'default_hooks.adaptation.fast': fast,
         'default_hooks.adaptation.store_features': store_features,
     }
     override(cfg, {key: value for key, value in short_forms.items() if value is not None})

@@ -27,6 +27,10 @@ def cache_dir() -> Path:
     return Path(os.environ.get('ADAPROMPT_CACHE') or platformdirs.user_cache_dir('adaprompt'))
 
 
+def store_root() -> Path:
+    return cache_dir() / 'features'
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is whole.

@@ -70,6 +70,7 @@ class AdaPromptInferencer(BaseInferencer):
         templates: Prompts with `{}` for the class name, in the place of the method's own.
         prompts: In their place too: a piece's name, a JSON of descriptions or a CoOp checkpoint.
         amp: Whether to use mixed precision.
+        fast: Whether to give up a little accuracy for speed, as `--fast` does.
         workers: Processes that decode. By default none on a CPU, and up to 12 on a GPU.
         state: Saved state to go on from. It supplies the classes, templates and backbone.
     """
@@ -87,6 +88,7 @@ class AdaPromptInferencer(BaseInferencer):
         templates: Sequence[str] | None = None,
         prompts: PathLike | None = None,
         amp: bool | None = None,
+        fast: bool | None = None,
         workers: int | None = None,
         state: PathLike | None = None,
     ) -> None:
@@ -103,11 +105,11 @@ class AdaPromptInferencer(BaseInferencer):
         if isinstance(model, Method):
             for name in (name for name, value in choices.items() if value is not None):
                 raise UserError(f'This model is built already, so {name} cannot be chosen.')
-            _prepare(model, classes, device, amp)
+            _prepare(model, classes, device, amp, fast)
             self._batch_size, self._seed = BATCH_SIZE, 0
             model._config = getattr(model, '_config', Config())
         else:
-            spec = specify_model(model, classes, device=device, amp=amp, **choices)
+            spec = specify_model(model, classes, device=device, amp=amp, fast=fast, **choices)
             self._batch_size, self._seed = spec.description.batch_size, spec.seed
             model = spec.build()
             model._config = spec.cfg
@@ -365,11 +367,14 @@ def _prepare(
     classes: Classes | None,
     device: str | torch.device | None,
     amp: bool | None,
+    fast: bool | None,
 ) -> None:
     if device is not None:
         model.to(find_device(device))
     if amp is not None:
         model.backbone.set_amp(amp)
+    if fast is not None:
+        model.backbone.set_fast(fast)
     if classes is not None or not model.classes:
         model.set_classes(
             described(class_list(classes), phrases_of(() if classes is None else classes))

@@ -43,6 +43,7 @@ def run_predict(job: Job) -> Report:
     if job.reject:
         _reject(passes)
     report = make_report(predictions, plan.labels, model.updates, plan.taught) | model.findings()
+    report |= model.backbone.speed_settings
     for row in np.flatnonzero(plan.taught.given).tolist():
         predictions.overrule(row, plan.taught.labels[row])
     _write(job, plan, passes, report)

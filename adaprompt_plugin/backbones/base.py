@@ -1,7 +1,7 @@
 """What every backbone does, whichever library its towers come from."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -19,6 +19,7 @@ from ..errors import UserError, memory_bounded_by, require_count, require_finite
 from ..files import digest
 from ..log import warn
 from .blocks import has_hooks, norm_parameters
+from .fast import CHECKED_IMAGES, FastTower, first_faithful, half_precision
 from .text import Encoder, TextTower
 
 CPU_CHUNK_PIXELS = 8 * 224 * 224  # More than this falls out of the cache and runs slower.
@@ -43,6 +44,8 @@ class Backbone(nn.Module):
             require_count('chunk_size', chunk_size)
         self.chunk_size = chunk_size
         self.amp_dtype: torch.dtype | None = None
+        self.fast = self.awaits_fast_tower = False
+        self.fast_tower: FastTower | None = None
 
     # What a subclass calls, and what it may write.
 
@@ -93,12 +96,21 @@ class Backbone(nn.Module):
         """The widths that `encode` takes, its own first, with their share of its work."""
         return {to_2tuple(self.preprocess_cfg['size'])[1]: 1.0}
 
+    def fast_towers(self) -> Iterator[FastTower]:
+        """What may stand in for `encode` on this device, the quickest first."""
+        return half_precision(self.encode, self.device, self._half_type())
+
     # What the rest of the plugin calls.
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Raw float32 features (..., dim) of `pixels` (..., 3, height, width)."""
+        images = pixels.flatten(0, -4)
+        if self.awaits_fast_tower and len(images):
+            self._choose_fast_tower(images[:CHECKED_IMAGES])
+        exact = not self.fast_tower or pixels.requires_grad or self._obstacle_to_fast()
+        encode: Any = self.encode if exact else self.fast_tower
         features = self._in_chunks(
-            lambda part: self.encode(self.normalize(part)), pixels.flatten(0, -4), pixels.shape[-2:]
+            lambda part: encode(self.normalize(part)), images, pixels.shape[-2:]
         )
         return features.unflatten(0, pixels.shape[:-3])
 
@@ -129,21 +141,30 @@ class Backbone(nn.Module):
 
     @property
     def precision(self) -> str:
+        if self.fast_tower:
+            return self.fast_tower.precision
         return str(self.amp_dtype or torch.float32).removeprefix('torch.')
 
     def set_amp(self, enabled: bool) -> None:
         """Turn mixed precision on or off, for the device that the model is on."""
         if not enabled:
             self.amp_dtype = None
-        elif self.device.type == 'cuda':
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-            self.amp_dtype = torch.bfloat16 if native else torch.float16
-        elif self.device.type == 'cpu' and cpu_has_bfloat16():
-            self.amp_dtype = torch.bfloat16
         else:
-            warn('This processor has no bfloat16 arithmetic, so --amp runs in float32.')
-            self.amp_dtype = None
+            self.amp_dtype = self._half_type()
+            if not self.amp_dtype:
+                warn('This processor has no bfloat16 arithmetic, so --amp runs in float32.')
         self.text.bfloat16 = self.amp_dtype is torch.bfloat16
+
+    def set_fast(self, enabled: bool) -> None:
+        """Allow the approximations of `--fast`. The next images decide on the tower."""
+        self.fast = self.awaits_fast_tower = self.text.samples_gradient = enabled
+        self.fast_tower = None
+
+    @property
+    def speed_settings(self) -> dict[str, str]:
+        """What a record says of `--fast`, if it was asked for."""
+        tower = self.fast_tower.name if self.fast_tower else 'the plain tower'
+        return dict(fast=tower) if self.fast else {}
 
     @cached_property
     def fit(self) -> Callable[[Image.Image], Image.Image]:
@@ -164,9 +185,36 @@ class Backbone(nn.Module):
     def feature_key(self) -> str:
         """A name for everything but the image that its features depend on."""
         libraries = [open_clip.__version__, Image.__version__]
-        numerics = [self.precision, self.device.type]
+        numerics = [self.precision, self.device.type, *self.speed_settings.values()]
         weights = [self.identity['sha256'], self.identity['activation']]
         return digest([weights, self._architecture, self.preprocess_cfg, numerics, libraries])
+
+    def _half_type(self) -> torch.dtype | None:
+        if self.device.type == 'cuda':
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+            return torch.bfloat16 if native else torch.float16
+        return torch.bfloat16 if self.device.type == 'cpu' and cpu_has_bfloat16() else None
+
+    def _obstacle_to_fast(self) -> str | None:
+        if any(parameter.requires_grad for parameter in self.clip.visual.parameters()):
+            return 'the method tunes it'
+        return 'a hook watches it' if has_hooks(self.clip.visual.modules()) else None
+
+    @torch.no_grad()
+    def _choose_fast_tower(self, pixels: Tensor) -> None:
+        require_finite(images := self.normalize(pixels))
+        self.awaits_fast_tower = False
+        if obstacle := self._obstacle_to_fast():
+            warn(f'--fast keeps the image tower in {self.precision}, since {obstacle}.')
+        else:
+            self.fast_tower = first_faithful(self.fast_towers(), self.encode, images)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = self.device
+        super()._apply(fn, recurse)
+        if self.device != device:
+            self.set_fast(self.fast)
+        return self
 
     def _in_chunks(self, encode: Encoder, inputs: Tensor, size: Sequence[int]) -> Tensor:
         """Run `encode` at the backbone's precision, on a few images of `size` at a time."""

@@ -39,13 +39,13 @@ def outputs_at(
         x = x + block.ls_1(attended.flatten(0, 1))
         if block is blocks[-1]:  # From here on, no token sees another.
             x = x[places]
-        x = x + block.ls_2(_feed_forward(block.mlp, block.ln_2(x)))
+        x = x + block.ls_2(feed_forward(block.mlp, block.ln_2(x)))
     return x
 
 
-def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
+def feed_forward(mlp: Any, x: Tensor) -> Tensor:
     if type(mlp.gelu) is not QuickGELU:
-        return mlp(x)
+        return mlp.c_proj(mlp.gelu(mlp.c_fc(x)))
     # x sigmoid(ax) is silu(ax) / a. Written so, it makes no copy of the widest activations.
     hidden = mlp.c_fc(x).mul_(QUICK_GELU_SLOPE)
     return mlp.c_proj(F.silu(hidden, inplace=not hidden.requires_grad).div_(QUICK_GELU_SLOPE))

@@ -1,6 +1,7 @@
 """Any open_clip model as a frozen backbone."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..errors import UserError
 from ..registry import MODELS
 from .base import Backbone, Split, cut
 from .blocks import has_hooks, outputs_at
+from .fast import FastTower, in_int8, merged
+from .fast_vit import has_plain_blocks
 from .weights import HUB, Weights
 
 
@@ -60,6 +63,16 @@ class OpenCLIP(Backbone):
         stride, class_token = _stride(tower), type(tower) is VisionTransformer
         cells = {s: (s // stride) ** 2 + class_token for s in range(side, side // 2 - 1, -stride)}
         return {smaller: count / cells[side] for smaller, count in cells.items()}
+
+    def fast_towers(self) -> Iterator[FastTower]:
+        tower = self.clip.visual
+        plain = type(self.clip) in (CLIP, CustomTextCLIP) and type(self).encode is OpenCLIP.encode
+        rebuilt = plain and reads_class_token(tower) and has_plain_blocks(tower)
+        if rebuilt and self.device.type == 'cpu':
+            yield from in_int8(tower, self.identity['sha256'])
+        yield from super().fast_towers()
+        if rebuilt and self.device.type == 'cpu':
+            yield from merged(tower)
 
     def split(self, blocks: int) -> Split:
         tower = self.clip.visual

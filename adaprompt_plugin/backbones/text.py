@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..errors import UserError
 from .blocks import has_hooks, norm_parameters, outputs_at
 from .packing import FIXED, Packs, pack
+from .sampled_gradient import SAMPLE, SampledGradient
 
 CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
 MASKED_ENCODERS = ('bert', 'roberta', 'xlm-roberta')
@@ -30,6 +31,7 @@ class TextTower:
         self.tokenizer = tokenizer
         self.tower = getattr(clip, 'text', clip)
         self.bfloat16 = False
+        self.samples_gradient = False
 
     @property
     def embedding(self) -> nn.Module | None:
@@ -105,6 +107,20 @@ class TextTower:
         A token takes the embedding `context[slot]` unless its slot is FIXED. Activations are held
         for at most `max_tokens` tokens; the backward pass computes the others again.
         """
+        exact = self._exact_encoder(tokens, slots, max_tokens)
+        return partial(self._exact_or_sampled, exact, tokens, slots, max_tokens)
+
+    def _exact_or_sampled(
+        self, exact: Encoder, tokens: Tensor, slots: Tensor, max_tokens: int, context: Tensor
+    ) -> Tensor:
+        many = self.samples_gradient and context.requires_grad and len(tokens) > 2 * SAMPLE
+        if not many or any(p.requires_grad for m in self._modules() for p in m.parameters(False)):
+            return exact(context)
+        return SampledGradient.apply(
+            context, exact, lambda rows: self._exact_encoder(tokens[rows], slots[rows], max_tokens)
+        )
+
+    def _exact_encoder(self, tokens: Tensor, slots: Tensor, max_tokens: int) -> Encoder:
         device = self.clip.logit_scale.device
         size = min(max_tokens, CPU_PIECE_TOKENS) if device.type == 'cpu' else max_tokens
         packed: Pieces = []

@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 import pillow_heif
 import torch
-from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
+from PIL import Image, ImageOps, ImageSequence, JpegImagePlugin, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from ..errors import UserError, first_line
@@ -26,6 +26,7 @@ from .salvage import JPEG, PNG, salvage
 pillow_heif.register_heif_opener()
 
 MAX_PIXELS = 250_000_000
+DRAFT_MARGIN = 1.5  # JPEG's own reduction is coarse, so the usual resizing does the last part.
 BOMBS = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 # Folders in which a NAS or an operating system keeps thumbnails, old copies and deleted files.
 SYSTEM_FOLDERS = frozenset({
@@ -78,10 +79,11 @@ def as_rgb_source(image: object, channel_order: str) -> Source:
     return image if channel_order == 'rgb' else _swap_red_and_blue(image)
 
 
-def read_image(source: Source, upright: bool = True) -> Image.Image:
+def read_image(source: Source, upright: bool = True, needed_side: int | None = None) -> Image.Image:
     """`source` is a path, a file's bytes, a PIL image, or an RGB array.
 
     Without `upright`, orientation and colour profile are ignored, as in the benchmarks' own code.
+    With `needed_side`, a JPEG is decoded at down to an eighth of its size, if that leaves enough.
     """
     if isinstance(source, np.ndarray):
         return _from_array(source)
@@ -91,7 +93,7 @@ def read_image(source: Source, upright: bool = True) -> Image.Image:
             return _render(source, 'An image', upright)
         # By name, Pillow maps an uncompressed TIFF into memory and scrambles a turned one.
         with _pillow_settings(), _opened(source) as file:
-            return _read_file(file, name, upright)
+            return _read_file(file, name, upright, needed_side)
     except Exception as error:  # Each decoder has errors of its own.
         if isinstance(error, Image.UnidentifiedImageError):
             cause = 'it is not an image that Pillow opens, or it is damaged'
@@ -119,9 +121,12 @@ def _tensor_as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.permute(1, 2, 0).numpy()
 
 
-def _read_file(file: IO[bytes], name: str, upright: bool) -> Image.Image:
+def _read_file(file: IO[bytes], name: str, upright: bool, needed_side: int | None) -> Image.Image:
     try:
-        return _render(_main_page(Image.open(file)), name, upright, file)
+        image = Image.open(file)
+        if needed_side and isinstance(image, JpegImagePlugin.JpegImageFile):
+            image.draft(None, (side := int(DRAFT_MARGIN * needed_side), side))
+        return _render(_main_page(image), name, upright, file)
     except (*BOMBS, MemoryError):
         raise
     except Exception as error:

@@ -35,6 +35,7 @@ class RunDescription:
     amp: bool
     checkpoint: str | None
     loading: Settings  # A `sampler`, `collate_fn` or `data_preprocessor` of the user's own.
+    fast: bool = False
     prompt_file: str | None = None  # Its path. What it holds is in `method`.
 
     @classmethod
@@ -60,6 +61,7 @@ class RunDescription:
             amp=bool((cfg.get('test_cfg') or {}).get('fp16')),
             checkpoint=checkpoint_path(cfg.get('load_from')),
             loading={key: part for key, part in parts.items() if part and not _is_stock(part)},
+            fast=asks_for_fast(cfg),
             prompt_file=source.get('descriptions') or source.get('coop'),
         )
 
@@ -90,11 +92,16 @@ class RunDescription:
             batch_size=loader.batch_size,
             **self.loading,
             precision=model.backbone.precision,
+            **model.backbone.speed_settings,
             checkpoint=checkpoint and file_digest(checkpoint),
             classes=model.classes,
             data={domain.name: fingerprint(domain) for domain in loader.samples.domains},
         )
         return plain(settings)
+
+
+def asks_for_fast(cfg: Mapping[str, Any]) -> bool:
+    return ((cfg.get('default_hooks') or {}).get('adaptation') or {}).get('fast', False)
 
 
 def _is_stock(part: Any) -> bool:

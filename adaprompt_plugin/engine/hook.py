@@ -25,6 +25,7 @@ class AdaptationHook(Hook):
         snapshot_seconds: The most work that a killed run loses.
         log_seconds: Between two lines of progress.
         epilogue: Printed after the results.
+        fast: Whether to give up a little accuracy for speed. `--fast` sets it.
     """
 
     priority = 'ABOVE_NORMAL'  # So that other hooks find the model ready, and the scores made.
@@ -35,11 +36,12 @@ class AdaptationHook(Hook):
         snapshot_seconds: float = 120,
         log_seconds: float = 10,
         epilogue: str = '',
+        fast: bool = False,
     ) -> None:
         for name, value in dict(snapshot_seconds=snapshot_seconds, log_seconds=log_seconds).items():
             require_number(name, 0 if value == float('inf') else value)
-        require_flags(store_features=store_features or False)
-        self.store_features, self.epilogue = store_features, epilogue
+        require_flags(store_features=store_features or False, fast=fast)
+        self.store_features, self.epilogue, self.fast = store_features, epilogue, fast
         self.snapshot_seconds, self.log_seconds = snapshot_seconds, log_seconds
 
     def before_run(self, runner: Runner) -> None:
@@ -49,11 +51,13 @@ class AdaptationHook(Hook):
         model, loader = runner.model, runner.test_dataloader
         checkpoint, resume = start_options(runner)
         model.backbone.set_amp(getattr(runner.test_loop, 'fp16', False))
+        model.backbone.set_fast(self.fast)
         model.set_classes(classes_of(loader.dataset))
         if checkpoint:
             model.load_state(checkpoint)
         loader.store_features = self.store_features
         loader.uses_store()  # It may refuse, which should come before anything is set aside.
+        loader.choose_tower()
         self.run = Run(runner, checkpoint)
         self.run.begin(resume)
 

@@ -8,10 +8,12 @@ import numpy as np
 from mmengine.model import BaseDataPreprocessor
 from torch.utils.data import DataLoader
 
+from ..backbones.fast import CHECKED_IMAGES
 from ..datasets.base import WHOLE, Domain, classes_of
 from ..datasets.images import Source
 from ..datasets.samples import Samples, extra_steps
 from ..errors import UserError
+from ..files import store_root
 from ..log import warn
 from ..methods import Method
 from ..streams.loader import Batch, BatchLoader
@@ -19,7 +21,7 @@ from ..streams.plan import Stream, plan_streams
 from ..streams.protocol import Protocol
 from ..streams.reader import BatchReader
 from ..streams.sampler import StreamSampler, is_stock_order, sampled_order
-from ..streams.store import FeatureStore, store_root
+from ..streams.store import FeatureStore
 
 STOCK_COLLATES = ('default_collate', 'pseudo_collate')
 WORKER_OPTIONS = ('num_workers', 'timeout', 'prefetch_factor', 'multiprocessing_context')
@@ -40,8 +42,20 @@ def load_images(
     domains = [Domain(WHOLE, images, np.full(len(images), -1), upright=True)]
     order, size = StreamSampler(None, shuffle, seed).order(domains), _images_in(batch_size, model)
     batches = [order[start : start + size] for start in range(0, len(order), size)]
-    store = _store_for(model) if stored and not _obstacle_to_storing(model) else None
-    return _batch_loader(model, Samples(domains), batches, seed, store=store)
+    samples, store = Samples(domains), None
+    if stored and not _obstacle_to_storing(model):
+        _choose_tower(model, samples, order, seed)
+        store = _store_for(model)
+    return _batch_loader(model, samples, batches, seed, store=store)
+
+
+def _choose_tower(model: Method, samples: Samples, rows: np.ndarray, seed: int) -> None:
+    """Under `--fast` the first images decide on the tower, which the store and the record name."""
+    if model.backbone.awaits_fast_tower:
+        reader = _reader(model, samples, seed)
+        firsts = (reader[rows[i : i + CHECKED_IMAGES]] for i in range(0, len(rows), CHECKED_IMAGES))
+        if batch := next((batch for batch in firsts if 'inputs' in batch), None):
+            model.prepare(batch['inputs'].flatten(0, -4)[:: model.views])
 
 
 def _store_for(model: Method) -> FeatureStore:
@@ -68,10 +82,16 @@ def _images_in(batch_size: int, model: Method) -> int:
     return max(1, batch_size // model.views)
 
 
+def _reader(model: Method, samples: Samples, seed: int, **reading: Any) -> BatchReader:
+    backbone = model.backbone
+    reading['needed_side'] = int(np.max(backbone.preprocess_cfg['size'])) if backbone.fast else None
+    return BatchReader(samples, backbone.fit, model.views, model.augmix, seed, **reading)
+
+
 def _batch_loader(
     model: Method, samples: Samples, batches: Sequence[np.ndarray], seed: int, **reading: Any
 ) -> BatchLoader:
-    reader = BatchReader(samples, model.backbone.fit, model.views, model.augmix, seed, **reading)
+    reader = _reader(model, samples, seed, **reading)
     prepared = 'pixels' if model.tunes_image_tower else 'features'
     return BatchLoader(reader, batches, model.prepare, prepared, model.backbone.device)
 
@@ -126,6 +146,11 @@ class StreamLoader:
         )
         loader.options, loader.seconds = self.options, self.seconds
         return loader.__iter__()
+
+    def choose_tower(self) -> None:
+        """By the run's first batch, so that every rank and a resumed run choose alike."""
+        for stream in self.streams[:1]:
+            _choose_tower(self.model, self.samples, stream.batches()[0], self.seed)
 
     def undecoded(self, rows: np.ndarray) -> Batch:
         """A batch that was played elsewhere, for those who are to score it."""

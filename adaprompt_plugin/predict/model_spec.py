@@ -23,7 +23,7 @@ from ..config import (
 )
 from ..devices import find_device
 from ..engine.checks import check_config
-from ..engine.description import RunDescription
+from ..engine.description import RunDescription, asks_for_fast
 from ..errors import UserError, blaming, unknown
 from ..files import PathLike
 from ..methods import Method
@@ -59,6 +59,7 @@ class ModelSpec:
     def build(self) -> Method:
         model = build(MODELS, self.cfg.model).to(self.device).eval()
         model.backbone.set_amp(self.description.amp)
+        model.backbone.set_fast(self.description.fast)
         model.config_settings = self.description.method
         model.set_classes(described(self.classes, self.phrases))
         if self.state:
@@ -78,6 +79,7 @@ def specify_model(
     batch_size: int | None = None,
     seed: int | None = None,
     amp: bool | None = None,
+    fast: bool | None = None,
     device: str | torch.device | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> ModelSpec:
@@ -101,6 +103,7 @@ def specify_model(
         'test_dataloader.batch_size': batch_size,
         'randomness.seed': seed,
         'test_cfg.fp16': amp,
+        'default_hooks.adaptation.fast': fast,
     }
     override(cfg, {key: value for key, value in short_forms.items() if value is not None})
     for key in overrides or {}:
@@ -192,6 +195,7 @@ def _essentials(cfg: Config) -> Config:
             test_dataloader=dict(batch_size=loader.get('batch_size', BATCH_SIZE)),
             randomness=dict(seed=randomness.get('seed') or 0),
             test_cfg=dict(fp16=loop.get('fp16', False)),
+            default_hooks=dict(adaptation=dict(type='AdaptationHook', fast=asks_for_fast(cfg))),
         )
     )
 

@@ -39,6 +39,7 @@ class BatchReader:
     seed: int = 0
     collate: Callable[[list[dict[str, Any]]], Any] | None = None
     store: FeatureStore | None = None
+    needed_side: int | None = None  # If it is given, a far larger JPEG is decoded at reduced size.
 
     def __getitem__(self, rows: np.ndarray) -> dict[str, Any]:
         readable, pixels, places, errors = [], [], [], []
@@ -72,8 +73,10 @@ class BatchReader:
     def _pixels(self, sample: dict[str, Any], index: int, row: int) -> np.ndarray:
         """(height, width, 3), or (views, height, width, 3) with the plain view first."""
         domain, steps = self.samples.domains[index], self.samples.steps(index, row)
+        only_resized = self.views == 1 and not steps
         try:
-            image = read_image(domain.images[row], domain.upright)
+            needed_side = self.needed_side if only_resized else None
+            image = read_image(domain.images[row], domain.upright, needed_side)
         except UserError as error:
             raise Unreadable(str(error)) from error
         if max(image.size) > MAX_ASPECT * min(image.size):
@@ -82,7 +85,7 @@ class BatchReader:
                 f'{image.size} are past the limit of {MAX_ASPECT} to 1.'
             )
         sample.update(ori_shape=image.size[::-1], img_shape=image.size[::-1])
-        if self.views == 1 and not steps:
+        if only_resized:
             return np.asarray(self.fit(image))
         with _seeded(zlib.crc32(f'{self.seed} {domain.name} {row}'.encode())):
             image = run_steps(steps, sample, image)

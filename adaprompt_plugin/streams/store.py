@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
-from ..files import cache_dir, digest, write_bytes
+from ..files import digest, store_root, write_bytes
 from ..log import warn
 
 FORMAT = 2
@@ -28,12 +28,9 @@ NO_KEYS = np.empty(0, 'S16')
 Place = tuple[str, bytes]  # A shelf, and an image's key.
 
 
-def store_root() -> Path:
-    return cache_dir() / 'features'
-
-
 def store_bytes() -> int:
-    return sum(path.stat().st_size for path in store_root().rglob('*.features'))
+    files = [*store_root().rglob('*.features'), *store_root().glob('*.tower')]
+    return sum(path.stat().st_size for path in files)
 
 
 def clear_store() -> None:

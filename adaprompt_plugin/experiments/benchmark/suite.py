@@ -1,17 +1,21 @@
 """The benchmark's parts, each of which gives one table."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...engine.checks import check_config
 from ...errors import require_count
 from ...evaluation.table import text_table
-from . import timing
+from . import peers, timing
+from .photos import time_commands
 from .timing import Chunks, Stopwatch, in_new_process
 from .workload import BATCH, Workload, names_of
 
@@ -25,10 +29,12 @@ class Suite:
     class_counts: Sequence[int]
     rounds: int
     batches: int  # In each round.
+    photo_count: int
 
     def __post_init__(self) -> None:
         require_count('--rounds', self.rounds)
         require_count('--batches', self.batches)
+        require_count('--photos', self.photo_count)
         for method, count in product(self.methods, self.class_counts):
             names_of(count)
             check_config(Workload(self.backbone, method, count).config(1, ''))
@@ -38,9 +44,24 @@ class Suite:
         return in_new_process(timing.fastest_chunks, self.backbone)
 
     def classes(self) -> str:
-        pairs = product(self.class_counts, self.methods)
-        workloads = [Workload(self.backbone, method, count) for count, method in pairs]
-        return f'Our loop over bare encoding, in float32\n{self._against_bare(workloads)}'
+        return f'Our loop over bare encoding, in float32\n{self._against_bare(self._workloads())}'
+
+    def fast(self) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            peer, remark = None, 'For a peer on a CPU, pip install onnxruntime onnxscript.'
+            if peers.installed() and not torch.cuda.is_available():
+                peer = in_new_process(peers.fastest_peer, self.backbone, Path(folder))
+                remark = 'The peer is the quicker of ONNX Runtime in float32 and in int8.'
+            table = self._against_bare(self._workloads(fast=True), peer)
+        return f'Our loop with --fast over bare encoding\n{table}\n{remark}'
+
+    def photos(self) -> str:
+        theirs, ours = time_commands(self.backbone, self.photo_count, min(self.rounds, 3)).T
+        return (
+            f'predict --fast on {self.photo_count:,} JPEGs of 12 megapixels: '
+            f"{np.median(ours):,.0f} s against a plain script's {np.median(theirs):,.0f}, or "
+            f'{_spread(theirs / ours, ".2f")} times as fast.'
+        )
 
     def amp(self) -> str:
         if len(self.chunks) == 1:
@@ -77,23 +98,33 @@ class Suite:
         speedup = _spread(np.divide(seconds[::2], seconds[1::2]), '.2f')
         return f'A sweep on two one-thread CPU workers: {speedup} times as fast as on one.'
 
-    def _time(self, workload: Workload) -> Stopwatch:
-        chunks = self.chunks if workload.amp else {None: self.chunks[None]}
-        return in_new_process(timing.time_rounds, workload, chunks, self.rounds, self.batches)
+    def _workloads(self, fast: bool = False) -> list[Workload]:
+        pairs = product(self.class_counts, self.methods)
+        return [Workload(self.backbone, method, count, fast=fast) for count, method in pairs]
 
-    def _against_bare(self, workloads: list[Workload]) -> str:
-        rows = []
+    def _time(self, workload: Workload, peer: peers.Peer | None = None) -> Stopwatch:
+        chunks = self.chunks if workload.amp else {None: self.chunks[None]}
+        return in_new_process(timing.time_rounds, workload, chunks, self.rounds, self.batches, peer)
+
+    def _against_bare(self, workloads: list[Workload], peer: peers.Peer | None = None) -> str:
+        rows, towers = [], set()
         for workload in workloads:
-            watch = self._time(workload)
+            watch = self._time(workload, peer)
+            towers |= {f'Our tower: {watch.tower}.'} if watch.tower else set()
             data, encoding = watch.spent[1:] / watch.spent[0]
             shares = [f'{share:.1%}' for share in (data, encoding, 1 - data - encoding)]
             speed, peak = f'{1 / np.median(watch.ours):,.1f}', f'{watch.peak_memory / 2**30:.2f}'
-            for dtype, bare in watch.bare.items():
-                rival = f'{str(dtype or "float32").removeprefix("torch.")}, {self.chunks[dtype]}'
+            rivals = {
+                f'{str(dtype or "float32").removeprefix("torch.")}, {self.chunks[dtype]}': bare
+                for dtype, bare in watch.bare.items()
+            }
+            if peer:
+                rivals[f'{peer.name}, {peers.CHUNK}'] = watch.peers
+            for rival, bare in rivals.items():
                 ratio = _spread(np.divide(watch.ours, bare), '.2f')
                 rows.append([workload.method, workload.classes, rival, ratio, speed, peak, *shares])
         header = ['method', 'classes', 'bare, chunk', 'ratio (range)', 'images/s', 'peak GiB']
-        return text_table(rows, [*header, 'data', 'encoding', 'the rest'])
+        return '\n'.join([text_table(rows, [*header, 'data', 'encoding', 'the rest']), *towers])
 
 
 def _spread(values: np.ndarray, style: str) -> str:

@@ -24,6 +24,7 @@ from ...registry import MODELS, RUNNERS, build
 from ..sweeps.experiment import Experiment
 from ..sweeps.sweep import Sweep
 from ..sweeps.worker import output_to
+from .peers import Peer
 from .workload import BATCH, Workload, fill_memory
 
 Chunks = Mapping[torch.dtype | None, int]  # For each precision, the fastest for bare encoding.
@@ -45,11 +46,14 @@ class Stopwatch(Hook):
     lead_in: int
     chunks: Chunks
     bare_images: int
+    peer: Peer | None = None
+    tower: str | None = None  # The one that `--fast` chose.
     peak_memory: int = 0  # Of the whole run, once it has ended.
 
     def __post_init__(self) -> None:
         # Seconds for each image, one value a round.
         self.ours: list[float] = []
+        self.peers: list[float] = []
         self.bare: dict[torch.dtype | None, list[float]] = {dtype: [] for dtype in self.chunks}
         self.spent, self.started = np.zeros(3), np.zeros(3)  # In all, on data, and on encoding.
 
@@ -70,6 +74,8 @@ class Stopwatch(Hook):
             self.ours.append(seconds[0] / (self.batches * BATCH))
             for dtype, chunk in self.chunks.items():
                 self.bare[dtype].append(time_bare(backbone, dtype, chunk, self.bare_images))
+            if self.peer:
+                self.peers.append(self.peer.seconds(self.bare_images))
             if len(self.ours) == self.rounds and backbone.device.type == 'cuda':
                 backbone.register_forward_hook(lambda *_: torch.cuda.synchronize(backbone.device))
         if batch_idx % period == self.lead_in:
@@ -122,12 +128,14 @@ def _silence() -> None:
     multiprocessing.set_start_method(None, force=True)  # Else mmengine warns as it sets its own.
 
 
-def time_rounds(workload: Workload, chunks: Chunks, rounds: int, batches: int) -> Stopwatch:
+def time_rounds(
+    workload: Workload, chunks: Chunks, rounds: int, batches: int, peer: Peer | None
+) -> Stopwatch:
     on_gpu = torch.cuda.is_available()
     lead_in = GPU_LEAD_IN if on_gpu else 0
     # Stored features go by so fast that a round needs more of them.
     own = max(batches, 50) if workload.stored else batches
-    stopwatch = Stopwatch(rounds, own, lead_in, chunks, batches * BATCH)
+    stopwatch = Stopwatch(rounds, own, lead_in, chunks, batches * BATCH, peer)
     with tempfile.TemporaryDirectory() as folder:
         os.environ['ADAPROMPT_CACHE'] = folder
         if workload.stored:
@@ -135,7 +143,7 @@ def time_rounds(workload: Workload, chunks: Chunks, rounds: int, batches: int) -
         record = run_once(workload, 1 + (rounds + on_gpu) * (lead_in + own), stopwatch)
     if workload.stored and record['stored_images'] < BATCH * rounds * own:
         raise RuntimeError('The store did not serve the images, so this would time something else.')
-    stopwatch.peak_memory = record['peak_memory']
+    stopwatch.peak_memory, stopwatch.tower = record['peak_memory'], record['settings'].get('fast')
     return stopwatch
 
 

@@ -54,9 +54,11 @@ class Workload:
     classes: int = 10
     amp: bool = False
     stored: bool = False
+    fast: bool = False
 
     def config(self, batches: int, work_dir: str) -> Config:
-        cfg = load_config(f'{self.method}_cifar10c', amp=self.amp, store_features=self.stored)
+        options: dict[str, Any] = dict(amp=self.amp, store_features=self.stored, fast=self.fast)
+        cfg = load_config(f'{self.method}_cifar10c', **options)
         cfg.model.backbone = dict(self.backbone)
         if 'buffer' in cfg.model:  # Full after one batch, and so updating on every one.
             cfg.model.buffer.update(capacity=BATCH, threshold=0.0)

@@ -56,8 +56,8 @@ def diagnose(entries: list[Entry]) -> Iterator[Piece]:
 
     # Each seed has its own order, and may collapse to its own class. A mean would hide that.
     first = {entry.titled_label: next(iter(seeds.values())) for entry, seeds in played}
-    seeds = abridge(dict.fromkeys(str(next(iter(own.seeds))) for own in played))
-    remarks = [f'The stream of seed {seeds}, with its domains end to end.', *remarks]
+    numbers = abridge(dict.fromkeys(str(next(iter(own.seeds))) for own in played))
+    remarks = [f'The stream of seed {numbers}, with its domains end to end.', *remarks]
     yield Piece(
         'shares', caption('Share of each predicted class'), figures.shares(first, names), remarks
     )

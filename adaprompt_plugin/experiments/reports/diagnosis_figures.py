@@ -70,9 +70,8 @@ def purity(methods: Methods) -> Figure:
     for axes, images in zip(panels, methods.values(), strict=True):
         for key, curve in diagnosis.purity(images, _windows(images)).items():
             if len(curve := curve.dropna()):
-                (drawn[key],) = axes.plot(
-                    curve, **{'marker': '.' * (len(curve) == 1)} | CURVES[key]
-                )
+                style: Any = {'marker': '.' * (len(curve) == 1), **CURVES[key]}
+                (drawn[key],) = axes.plot(curve, **style)
         _along_stream(axes, images, 'Right (%)')
         axes.grid(True, axis='y')
         axes.set_ylim(-3, 103)

@@ -17,6 +17,7 @@ PAGE_WIDTH, COLUMN_WIDTH, GAP = 81, 54, 1.2  # Of the article class, which is am
 BAND_WIDTH = 98  # On that page, it is shrunk to nearly 7 points.
 NAME_WIDTH, HEADING_WIDTH, WORD_WIDTH = 26, 12, 24
 PAGE_LINES, CAPTION_WIDTH = 56, 58  # The second in characters for each such line.
+SPREAD = 1.1  # Deviations and arrows make a line taller.
 EMPHASIS = {1: r'\textbf', 2: r'\underline'}
 FLOAT = r"""\begin{%(kind)s}[tp]
 \centering
@@ -72,8 +73,10 @@ def _fold(rows: list[Row]) -> list[Band]:
 
 def _cut(band: Band, room: int) -> Iterator[Band]:
     headings, *rows = band
-    room -= _height([headings])
-    for some in list(constrained_batches(rows, max(room, 1), get_len=_lines, strict=False)) or [()]:
+    room = int((room - _height([headings])) / SPREAD)
+    if not rows:
+        yield band
+    for some in constrained_batches(rows, max(room, 1), get_len=_lines, strict=False):
         yield [headings, *some]
 
 
@@ -91,8 +94,8 @@ def _lines(row: Row) -> int:
 
 
 def _height(band: Band) -> int:
-    """With the rules, and the room that deviations and arrows take."""
-    return 1 + math.ceil(1.1 * sum(map(_lines, band)))
+    """With its rules."""
+    return 1 + math.ceil(SPREAD * sum(map(_lines, band)))
 
 
 def _float(bands: list[Band], caption: str) -> str:

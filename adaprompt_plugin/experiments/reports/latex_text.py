@@ -49,7 +49,7 @@ def escape(text: object) -> str:
 def _command(character: str) -> str:
     if character in SYMBOLS or ' ' <= character <= '~':
         return SYMBOLS.get(character, character)
-    letter, *marks = unicodedata.normalize('NFD', character)
+    letter, *marks = list(unicodedata.normalize('NFD', character))
     if not (marks and letter.isascii() and letter.isalpha() and set(marks) <= ACCENTS.keys()):
         return ''
     for mark in sorted(marks, key=unicodedata.combining, reverse=True):  # Those above go first.

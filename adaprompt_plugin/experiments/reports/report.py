@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 import matplotlib
+import pandas as pd
 from matplotlib.figure import Figure
 
 from ...errors import require_choice
@@ -74,7 +75,8 @@ def _remove_stale(out: Path, sections: list[Section], stems: set[str]) -> None:
 
 
 def _write_table(piece: Piece, title: str, stem: Path) -> dict[str, Any]:
-    table, caption, notes = piece.content, f'{title}. {piece.caption}', piece.notes
+    table: pd.DataFrame = piece.content
+    caption, notes = f'{title}. {piece.caption}', piece.notes
     write_bytes(f'{stem}.md', formats.to_markdown(table, caption, notes).encode())
     write_bytes(f'{stem}.tex', to_latex(table, caption, notes).encode())
     write_bytes(

@@ -61,7 +61,7 @@ class Planner:
         run, values = check_config(cfg), cfg.to_dict()
         shared = self._settings(run, cfg)
         data = self._summarise_data(dict(cfg.test_dataloader.dataset), run.protocol)
-        encoder, limit = [shared['backbone'], shared['amp']], shared['protocol']['limit']
+        encoder, limit = [shared['backbone'], run.amp, run.fast], shared['protocol']['limit']
         method = find_class(MODELS, cfg.model)
         code = self._reader.used_by([method, shared, values['model'], values['test_dataloader']])
 
@@ -121,6 +121,7 @@ class Planner:
                 for key in ('method', 'dataset', 'shuffle', 'batch_size', 'amp')
             },
             **run.loading,
+            **dict(fast=True) if run.fast else {},
             backbone=backbone,
             protocol=run.protocol_settings,
             checkpoint=run.checkpoint and self._digest(run.checkpoint),

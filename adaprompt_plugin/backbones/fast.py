@@ -1,0 +1,91 @@
+"""The image towers of `--fast`, and the check that one must pass. See docs/speed.md."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import UserError, first_line
+from ..files import read_tensors, store_root, write_tensors
+from ..log import info, warn
+from .fast_vit import FastViT, quantise_blocks
+from .int8 import cpu_has_int8
+from .merging import FEWEST
+from .text import Encoder
+
+CHECKED_IMAGES = 4
+LEAST_COSINE = 0.97  # To the plain features, in the mean. With OpenAI's weights it is about 0.99.
+LEAST_INT8_WIDTH = 256  # In a narrower tower, making the integers takes longer than they save.
+KIND, FORMAT = 'int8 tower', 1
+
+
+@dataclass(frozen=True)
+class FastTower:
+    name: str  # It keys stored features, so it must change whenever they would.
+    encode: Encoder
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix('torch.')
+
+    def __call__(self, images: Tensor) -> Tensor:
+        half = self.dtype in (torch.bfloat16, torch.float16)
+        with torch.autocast(images.device.type, self.dtype if half else None, half, False):
+            return self.encode(images).float()
+
+
+def in_int8(vit: Any, checksum: str) -> Iterator[FastTower]:
+    if not cpu_has_int8() or vit.transformer.width < LEAST_INT8_WIDTH:
+        return
+    path = store_root() / f'v{FORMAT}-{checksum[:16]}.tower'
+    try:
+        blocks = read_tensors(path, KIND, FORMAT)['blocks']
+    except UserError:  # It is missing or damaged.
+        blocks = quantise_blocks(vit)
+        with suppress(UserError):  # A cache that cannot be written costs only time.
+            write_tensors(path, dict(kind=KIND, format=FORMAT, blocks=blocks))
+    name = 'int8 on oneDNN' + (', merged tokens' if _merges(vit) else '')
+    yield FastTower(name, FastViT(vit, blocks), torch.int8)
+
+
+def half_precision(
+    encode: Encoder, device: torch.device, dtype: torch.dtype | None
+) -> Iterator[FastTower]:
+    if dtype:
+        name = str(dtype).removeprefix('torch.')
+        if device.type == 'cuda':
+            yield FastTower(f'{name}, compiled', torch.compile(encode, dynamic=True), dtype)
+        yield FastTower(name, encode, dtype)
+
+
+def merged(vit: Any) -> Iterator[FastTower]:
+    if _merges(vit):
+        yield FastTower('float32, merged tokens', FastViT(vit))
+
+
+def _merges(vit: Any) -> bool:
+    return vit.grid_size[0] * vit.grid_size[1] > FEWEST
+
+
+def first_faithful(towers: Iterable[FastTower], plain: Encoder, images: Tensor) -> FastTower | None:
+    """The first of `towers` that runs here and gives nearly the `plain` features of `images`."""
+    wanted, reason = plain(images), 'no other would be quicker for this backbone on this processor'
+    for tower in towers:
+        try:
+            cosine = float(F.cosine_similarity(tower(images), wanted).mean())
+        except Exception as error:  # A compiler or a kernel may be missing in many ways.
+            problem = f'it does not run here: {first_line(error)}'
+        else:
+            if cosine >= LEAST_COSINE:
+                info(f'Fast image tower: {tower.name}.')
+                return tower
+            problem = f'its features stray on the first images (cosine {cosine:.3f})'
+        warn(f'--fast does not use the tower "{tower.name}", since {problem}.')
+        reason = 'no other is left'
+    warn(f'--fast keeps the plain float image tower, since {reason}.')
+    return None

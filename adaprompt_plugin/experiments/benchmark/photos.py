@@ -1,0 +1,66 @@
+"""`predict --fast` on large JPEGs, against the script that a user would write instead."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .workload import names_of
+
+SIZE, QUALITY = (4000, 3000), 92
+DIFFERENT = 8  # The other files are links to these.
+SCRIPT = """
+import pathlib, sys, open_clip, torch
+from PIL import Image
+
+folder, name, weights, *classes = sys.argv[1:]
+model, _, preprocess = open_clip.create_model_and_transforms(name, weights or None)
+tokens = open_clip.get_tokenizer(name)([f'a photo of a {c}.' for c in classes])
+with torch.no_grad():
+    text = model.eval().encode_text(tokens, normalize=True)
+    for path in sorted(pathlib.Path(folder).glob('*.jpg')):
+        image = model.encode_image(preprocess(Image.open(path))[None])
+        print(path, classes[(image @ text.T).argmax()])
+"""
+
+
+def write_photos(folder: Path, count: int) -> None:
+    """Blotches at several scales under a sensor's noise, which fill a file as a phone's do."""
+    rng = np.random.default_rng(0)
+    for index in range(count):
+        if index >= DIFFERENT:
+            (folder / f'{index}.jpg').hardlink_to(folder / f'{index % DIFFERENT}.jpg')
+            continue
+        layers = (rng.integers(0, 256, (3 * n, 4 * n, 3), np.uint8) for n in (1, 6, 40))
+        scene = sum(np.asarray(Image.fromarray(layer).resize(SIZE)) // 3 for layer in layers)
+        noisy = scene + 4 * rng.standard_normal((*SIZE[::-1], 1), np.float32)
+        photo = Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
+        photo.save(folder / f'{index}.jpg', quality=QUALITY)
+
+
+def time_commands(backbone: Mapping[str, Any], count: int, rounds: int) -> np.ndarray:
+    """Seconds (rounds, 2) of the script and of our command, each from its start to its exit."""
+    name, weights, classes = backbone['name'], backbone['pretrained'], names_of(10)
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, 'photos')).mkdir()
+        write_photos(folder, count)
+        script = ['-c', SCRIPT, folder, name, weights or '', *classes]
+        ours = ['-m', 'adaprompt_cli', 'predict', folder, '--classes', *classes, '--fast']
+        ours += ['--method', 'auto', '--no-store', '--out', Path(scratch, 'out.csv')]
+        ours += ['--backbone', name, '--pretrained', weights or 'none']
+
+        def seconds(command: list[Any]) -> float:
+            started, environment = time.perf_counter(), dict(os.environ, ADAPROMPT_CACHE=scratch)
+            subprocess.run(
+                [sys.executable, *command], capture_output=True, check=True, env=environment
+            )
+            return time.perf_counter() - started
+
+        return np.array([[seconds(script), seconds(ours)] for _ in range(rounds)])

@@ -1,0 +1,198 @@
+"""`--fast`: near the plain features, said in the record, and given up where it would not pay."""
+
+import copy
+import csv
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from small import VISION, pictures, write_clip
+
+from adaprompt_plugin import AdaPromptInferencer
+from adaprompt_plugin.backbones import OpenCLIP
+from adaprompt_plugin.backbones.int8 import Int8Linear, cpu_has_int8, quantise
+from adaprompt_plugin.backbones.merging import merge
+from adaprompt_plugin.backbones.sampled_gradient import draw
+from adaprompt_plugin.datasets.images import read_image
+from adaprompt_plugin.datasets.wordnet import class_names
+from adaprompt_plugin.files import store_root
+
+pytestmark = pytest.mark.skipif(not cpu_has_int8(), reason='the int8 kernels are for x86')
+WIDE = dict(VISION, patch_size=4, width=256, head_width=64, layers=4)
+INT8 = 'int8 on oneDNN, merged tokens'
+PIXELS = torch.from_numpy(pictures(np.arange(11))).permute(0, 3, 1, 2)
+
+
+@pytest.fixture(autouse=True)
+def on_a_plain_cpu(monkeypatch):
+    monkeypatch.setattr('adaprompt_plugin.backbones.base.cpu_has_bfloat16', lambda: False)
+
+
+@pytest.fixture(scope='module')
+def wide_clip(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp('wide'), vision_cfg=WIDE)
+
+
+def fast(name):
+    (backbone := OpenCLIP(name)).set_fast(True)
+    return backbone
+
+
+def test_features_are_near_the_plain_ones_in_any_batch_and_in_a_copy(wide_clip):
+    plain, backbone = OpenCLIP(wide_clip).features(PIXELS), fast(wide_clip)
+    features = backbone.features(PIXELS)
+
+    assert (backbone.precision, backbone.speed_settings) == ('int8', dict(fast=INT8))
+    assert 0.99 < (features * plain).sum(dim=-1).min() < 1 - 1e-6
+    alone = torch.cat([copy.deepcopy(backbone).features(one) for one in PIXELS[:3].split(1)])
+    torch.testing.assert_close(alone, features[:3], atol=1e-5, rtol=0)
+    backbone.set_fast(False)
+    assert torch.equal(backbone.features(PIXELS), plain)
+
+
+@pytest.mark.parametrize('floor', [None, -0.17])
+@pytest.mark.parametrize('extreme', [False, True])
+def test_an_int8_layer_survives_outlying_tokens_and_the_largest_products(floor, extreme):
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(40, 64, generator=generator), torch.randn(2, 5, 64, generator=generator)
+    if extreme:  # Sums of these overflow 16 bits, unless the weights leave room.
+        weight, x = weight.sign().abs(), x.sign().abs()
+    x[0, 2] *= 1000
+    x, bias = F.gelu(x) if floor else x, torch.arange(40.0) / 10
+    ours, exact = Int8Linear(weight, bias, *quantise(weight), floor)(x), F.linear(x, weight, bias)
+
+    assert ((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.03
+    torch.testing.assert_close(ours[:, 0], exact[:, 0], atol=1e-4, rtol=1e-5)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(1, 12), st.integers(1, 12), st.integers(0, 99))
+def test_merging_loses_no_patch_and_keeps_unlike_ones_apart(kinds, count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(2, kinds, 16, generator=generator)[:, torch.arange(12) % kinds]
+    sizes, attention = 1 + torch.rand(2, 2, 12, generator=generator)
+    fewer, new_sizes = merge(x, sizes, x, attention, count)
+
+    torch.testing.assert_close(new_sizes.sum(dim=1), sizes.sum(dim=1))
+    torch.testing.assert_close(new_sizes[:, None] @ fewer, sizes[:, None] @ x, atol=1e-4, rtol=0)
+    if count >= kinds:
+        assert (x[:, :, None] - fewer[:, None]).norm(dim=-1).amin(dim=-1).max() < 1e-4
+
+
+def test_the_built_tower_is_cached_and_made_again_if_damaged(wide_clip, adaprompt):
+    first = fast(wide_clip)(PIXELS)
+    (path,) = store_root().glob('*.tower')
+    whole, written = path.read_bytes(), path.stat().st_mtime_ns
+    assert torch.equal(fast(wide_clip)(PIXELS), first) and path.stat().st_mtime_ns == written
+
+    path.write_bytes(whole[:9000] + bytes(50000) + whole[59000:])
+    assert torch.equal(fast(wide_clip)(PIXELS), first)
+    assert f'{len(whole) / 1e6:.2f} MB' in adaprompt('store', '--clear').out and not path.exists()
+
+
+def run(adaprompt, folder, config, backbone, data_root, *flags):
+    data = ['--data-root', data_root, '--corruptions', 'fog', '--limit', 12]
+    outcome = adaprompt('test', config, '--backbone', backbone, *data, '--work-dir', folder, *flags)
+    assert outcome.status == 0, outcome.err
+    return json.loads((folder / 'results.json').read_text()), outcome.out + outcome.err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason='a GPU has another tower')
+class TestCommands:
+    def test_the_record_names_the_tower_and_the_store_keeps_it_apart(
+        self, adaprompt, wide_clip, data_root, tmp_path
+    ):
+        records = [
+            run(adaprompt, tmp_path / str(i), 'auto_cifar10c', wide_clip, data_root, *flags)[0]
+            for i, flags in enumerate([['--fast'], [], ['--fast']])
+        ]
+        assert [record['stored_images'] for record in records] == [0, 0, 12]
+        assert [r['settings'].get('fast') for r in records] == [INT8, None, INT8]
+        assert [r['settings']['precision'] for r in records] == ['int8', 'float32', 'int8']
+
+    @pytest.mark.parametrize('case', ['would be quicker', 'stray', 'tunes it'])
+    def test_it_falls_back_with_a_notice_and_predicts_as_without_it(
+        self, adaprompt, tiny_clip, data_root, tmp_path, case
+    ):
+        name, config = tiny_clip, 'tent_cifar10c' if case == 'tunes it' else 'zeroshot_cifar10c'
+        if case == 'stray':
+            name = write_clip(tmp_path / 'clip', vision_cfg=dict(WIDE, patch_size=8))
+            weights = load_file(file := tmp_path / 'clip/open_clip_model.safetensors')
+            for block in (f'visual.transformer.resblocks.{i}.' for i in range(4)):
+                # One huge channel that no layer reads leaves the others no bits.
+                weights[block + 'ln_1.bias'][0] = 1e4
+                weights[block + 'attn.in_proj_weight'][:, 0] = 0
+            save_file(weights, file)
+        plain, _ = run(adaprompt, tmp_path / 'plain', config, name, data_root)
+        record, said = run(adaprompt, tmp_path / 'fast', config, name, data_root, '--fast')
+
+        assert case in said and record['settings']['fast'] == 'the plain tower'
+        assert record['settings']['precision'] == 'float32'
+        assert record['calibration_error'] == plain['calibration_error']
+
+    def test_predict_equals_the_inferencer_and_passes_over_bad_first_files(
+        self, adaprompt, wide_clip, tmp_path
+    ):
+        (folder := tmp_path / 'images').mkdir()
+        for index, picture in enumerate(pictures(np.arange(9))):
+            Image.fromarray(picture).resize((400, 300)).save(folder / f'{index}.jpg')
+        for index in range(5):
+            (folder / f'{index}.jpg').write_bytes(b'nothing')
+        out, report = tmp_path / 'out.csv', tmp_path / 'report.json'
+        flags = ['--method', 'zeroshot', '--backbone', wide_clip, '--keep-order', '--fast']
+        files = ['--out', out, '--report', report]
+        assert adaprompt('predict', folder, '--classes', 'cat', 'dog', *flags, *files).status == 3
+
+        assert json.loads(report.read_text())['fast'] == INT8
+        rows = list(csv.DictReader(out.read_text('utf-8-sig').splitlines()))
+        written, scores = [float(row['confidence']) for row in rows], {}
+        for on in (True, False):
+            options = dict(classes=['cat', 'dog'], backbone=wide_clip, fast=on)
+            results = AdaPromptInferencer('zeroshot', **options)(folder, skip_unreadable=True)
+            scores[on] = [result['pred_score'] for result in results[5:]]
+        assert written == pytest.approx(scores[True], abs=1e-4)
+        assert scores[True] != scores[False]
+
+
+def test_a_large_jpeg_is_decoded_smaller_and_still_upright(tmp_path):
+    image = Image.fromarray(pictures([3])[0]).resize((1600, 1200), Image.Resampling.BICUBIC)
+    (exif := Image.Exif())[274] = 6
+    for name in ('turned.jpg', 'turned.png'):
+        image.save(tmp_path / name, exif=exif)
+    whole, small = (read_image(tmp_path / 'turned.jpg', needed_side=side) for side in (None, 160))
+
+    assert (whole.size, small.size) == ((1200, 1600), (300, 400))
+    assert np.abs(np.asarray(small, int) - np.asarray(whole.reduce(4))).mean() < 3
+    assert read_image(tmp_path / 'turned.png', needed_side=160).size == (1200, 1600)
+
+
+def test_with_many_classes_only_the_gradient_is_approximate(tiny_clip):
+    classes = [f'{name} {i}' for i, name in enumerate(class_names('imagenet', 'lemma')[:200])]
+    features = F.normalize(torch.randn(8, 32, generator=torch.Generator().manual_seed(0)))
+    results = []
+    for on in (False, True):
+        prompts = AdaPromptInferencer(classes=classes, backbone=tiny_clip, fast=on).model.prompts
+        logits = 100 * features.to(prompts.context) @ (text := prompts()).mT
+        loss = -logits.log_softmax(dim=-1)[..., 0].sum()
+        results.append((text.detach(), torch.autograd.grad(loss, prompts.context)[0].flatten()))
+    (text, exact), (same_text, estimate) = results
+
+    torch.testing.assert_close(same_text, text)
+    assert 0 < (estimate - exact).norm() < 0.05 * exact.norm()
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(0, 999), st.floats(0, 3))
+def test_a_sample_has_the_large_rows_and_stands_for_the_sum(seed, spread):
+    sizes = (spread * torch.randn(900, generator=torch.Generator().manual_seed(seed))).exp()
+    rows, weights = draw(sizes, 100)
+
+    assert 80 <= len(rows) <= 100
+    assert set((sizes > sizes.sum() / 100).nonzero()[:, 0].tolist()) <= set(rows.tolist())
+    assert float(sizes[rows].double() @ weights) == pytest.approx(float(sizes.sum()), rel=0.02)
