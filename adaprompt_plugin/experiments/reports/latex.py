@@ -17,13 +17,13 @@ PAGE_WIDTH, COLUMN_WIDTH, GAP = 81, 54, 1.2  # Of the article class, which is am
 BAND_WIDTH = 98  # On that page, it is shrunk to nearly 7 points.
 NAME_WIDTH, HEADING_WIDTH, WORD_WIDTH = 26, 12, 24
 PAGE_LINES, CAPTION_WIDTH = 56, 58  # The second in characters for each such line.
-SPREAD = 1.1  # Deviations and arrows make a line taller.
+SPREAD = 1.2  # Of the rows, so that an arrow keeps clear of the deviation above it.
 EMPHASIS = {1: r'\textbf', 2: r'\underline'}
 FLOAT = r"""\begin{%(kind)s}[tp]
 \centering
 \caption{%(caption)s}
 \smallskip\footnotesize\setlength{\tabcolsep}{%(padding).1fpt}
-\providecommand{\resizebox}[3]{#3}
+\renewcommand{\arraystretch}{%(spread)s}\providecommand{\resizebox}[3]{#3}
 \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%%
 \begin{tabular}{l%(columns)s}
 \toprule
@@ -110,6 +110,7 @@ def _float(bands: list[Band], caption: str) -> str:
     return FLOAT % dict(
         kind='table*' if wide else 'table',
         padding=np.clip(POINTS * (GAP + spare / columns) / 2, POINTS * GAP / 2, 6),
+        spread=SPREAD,
         caption=' '.join(r'\allowbreak{}'.join(word) for word in words),
         columns='r' * (columns - 1),
         bands='\n\\midrule\n'.join(map(lines, bands)),
@@ -129,7 +130,7 @@ def _figure(value: Statistic) -> Cell:
         return Cell(escape(value), len(str(value)))
     code = rf'{EMPHASIS[value.rank]}{{{value.printed}}}' if value.rank else value.printed
     # The arrow stands above the deviation, and so takes no width.
-    above = escape(value.arrow).strip('$')
+    above = value.arrow and r'\scriptscriptstyle' + escape(value.arrow).strip('$')
     below = '' if value.std is None else rf'_{{\pm{value.std:{value.style}}}}'
     code += f'$^{{{above}}}{below}$' if above or below else ''
     small = 0 if value.std is None else 0.8 * len(f'±{value.std:{value.style}}') + 0.4
