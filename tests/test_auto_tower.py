@@ -116,11 +116,44 @@ def test_tuning_that_does_harm_is_taken_back(make, monkeypatch):
     assert accuracy(logits) > accuracy(model.predict_untouched(CLEAN[:384])) - 0.03
 
 
+@pytest.mark.parametrize(('lead', 'outcome'), [(9.0, 'harm'), (2.0, None)])
+def test_changing_half_the_labels_is_harm_only_if_they_were_sure(lead, outcome):
+    first = torch.arange(60) % 10
+    (course := self_training.SelfTraining()).expect(lead * torch.eye(10)[first], {})
+    course.check(torch.eye(10)[first // 2 * 2], {}, last=False)
+    assert course.outcome == outcome
+
+
 def test_it_starts_again_when_the_images_change(make):
     play(model := make(), SPECKLED[:256])
     assert model.findings()['tower']['changes'] == 0 and not is_untouched(model)
     play(model, CLEAN[:64] // 4)
     assert model.findings()['tower']['changes'] == 1 and is_untouched(model)
+
+
+def test_the_batch_of_a_change_does_not_choose_the_next_filter(make):
+    play(model := make(budget=1.025), SPECKLED[:128])
+    play(model, torch.cat([SPECKLED[128:160], CLEAN[:96]]))
+    play(fresh := make(budget=1.025), CLEAN[32:96])
+    assert model.findings()['tower']['changes'] == 1
+    assert torch.equal(model.probe, fresh.probe) and model.filter == fresh.filter
+
+
+def test_a_large_batch_is_tuned_on_as_small_ones_are(make):
+    assert torch.equal(play(model := make(), SPECKLED[:256], 256), play(make(), SPECKLED[:256]))
+    assert not is_untouched(model)
+
+
+def test_a_set_that_ends_before_a_check_is_checked_too(make, monkeypatch):
+    monkeypatch.setattr(self_training, 'RATE', 5.0)
+    (model := make()).fit(CLEAN[:128])
+    assert model.findings()['tower']['outcome'] == 'harm' and is_untouched(model)
+
+
+def test_a_settled_model_notices_that_another_set_is_of_another_kind(make):
+    (model := make(budget=1.025)).fit(SPECKLED[:128])
+    model.fit(CLEAN[:128] // 4)
+    assert model.findings()['tower']['changes'] == 1
 
 
 @pytest.mark.parametrize('seen', [48, 192, 528])

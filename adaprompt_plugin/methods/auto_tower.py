@@ -83,11 +83,20 @@ class AutoTower(Auto):
 
     def _step(self, pixels: Tensor) -> Tensor:
         require_finite(images := self._rgb(pixels))
+        # The stages teach the tower, so they must not wait for the end of a large batch.
+        return torch.cat([self._step_on(part) for part in images.split(PROBE)])
+
+    def _step_on(self, images: Tensor) -> Tensor:
         if self.watch.sees_change(images):
-            self._start_again()
-        if len(self.probe) < PROBE:
+            self._start_again()  # These may be of both kinds, so the next make the probe.
+        elif len(self.probe) < PROBE:
             self._add_to_probe(images)
-        return super()._step(torch.cat([self._learn_from(part) for part in images.split(BATCH)]))
+        tuning = not self.course.outcome
+        features = torch.cat([self._learn_from(part) for part in images.split(BATCH)])
+        if tuning and self.course.outcome == 'harm':
+            with torch.no_grad():
+                features = self._encode(images, self.filter)
+        return super()._step(features)
 
     def _predict(self, pixels: Tensor) -> Tensor:
         return super()._predict(self.plain_view(pixels))
@@ -104,10 +113,17 @@ class AutoTower(Auto):
         pixels = torch.as_tensor(features)
         order = torch.randperm(len(pixels), generator=torch.Generator().manual_seed(seed))
         for rows in order.split(batch_size):
-            if not self.settled:
-                self.step(pixels[rows])
+            self.step(pixels[rows])  # Even if it had settled, since these may be another kind.
+            if self.settled:
+                break
+        self.check_latest_updates()
         parts = [self.encode(part) for part in pixels.split(batch_size)]
         return self.fit_features(torch.cat(parts)) if len(pixels) else self.predict(pixels)
+
+    def check_latest_updates(self) -> None:
+        """A set may end between two checks, and would then be encoded with unchecked weights."""
+        if not self.course.outcome and self.course.images > self.course.checked_at:
+            self._check(last=False)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Unit features, behind the filter and the tower as they are now."""
@@ -132,6 +148,7 @@ class AutoTower(Auto):
         if self.filter or self.course.images:
             self._tuned.assign(self._tuned.first_values)
             self.stage_chain.start(self.stage_chain.text)
+        super().start()
         self.changes += 1
         self._begin()
 
@@ -147,8 +164,13 @@ class AutoTower(Auto):
         self.filter = best_filter(views, self.text)
         if self.filter:
             self.stage_chain.start(self.stage_chain.text)
-        self.course.expect(self.text_logits(views[self.filter]), self._tuned.values())
-        self.course.outcome = 'budget' if self._is_spent() else None
+        if self._is_spent():
+            self.course.outcome = 'budget'
+        else:
+            logits = (
+                self.zero_shot(views[self.filter]) if side == self.side else self._probe_logits()
+            )
+            self.course.expect(logits, self._tuned.values())
 
     def _learn_from(self, images: Tensor) -> Tensor:
         """Their features. If the tower is still being tuned, they make one update."""
@@ -169,17 +191,20 @@ class AutoTower(Auto):
         self.spent += BACKWARD_COST * len(images) * self.costs[self.side]
         course.images, course.passed_over = course.images + len(images), 0
         chain.features = chain.features[-(STALE + course.images // 2) :]
-        self._take_stock()
+        if (last := self._is_spent()) or course.check_is_due:
+            self._check(last)
         return torch.cat(features)
 
     @torch.no_grad()
-    def _take_stock(self) -> None:
-        if (last := self._is_spent()) or self.course.check_is_due:
-            self.spent += PROBE * self.costs[self.side]
-            logits = self.text_logits(self._encode(self.probe.float(), self.filter))
-            self._tuned.assign(self.course.check(logits, self._tuned.values(), last))
-            if self.course.outcome == 'harm':
-                self.stage_chain.start(self.stage_chain.text)
+    def _check(self, last: bool) -> None:
+        self._tuned.assign(self.course.check(self._probe_logits(), self._tuned.values(), last))
+        if self.course.outcome == 'harm':
+            self.stage_chain.start(self.stage_chain.text)
+
+    def _probe_logits(self) -> Tensor:
+        """Always at one size and with the untouched texts, so that only the tuning moves them."""
+        self.spent += PROBE * self.costs[self.side]
+        return self.zero_shot(self._encode(self.probe.float(), self.filter))
 
     def _is_spent(self) -> bool:
         """Whether too little is left for a check now, another update, and the check of that."""

@@ -15,7 +15,7 @@ RATE, HALF_RATE = 3e-3, 512  # Adam's first learning rate, and the images after 
 TEXT_PULL = 2  # Beside a class's mean image, whose pseudo-labels may be wrong.
 ENOUGH_CLASSES = 8
 CHECK_EVERY = 384
-LEAST_KEPT = 0.65  # Of the third of the labels that were the surest before tuning.
+LEAST_KEPT = 0.65  # Of as many of the surest third of the first labels as were likely right.
 LEAST_CHANGED = 0.04  # Of all the probe's labels, from one check to the next.
 
 Weights = dict[str, Tensor]
@@ -60,6 +60,7 @@ class SelfTraining:
     outcome: str | None = None  # Why it ended: 'harm', 'no gain' or 'budget'.
     checked_at: int = 0
     surest: dict[int, int] = field(default_factory=dict)  # Rows and their first labels.
+    likely_right: float = 0  # Of those, by their confidence. With many classes it is far from all.
     labels: list[int] = field(default_factory=list)
     weights: Weights = field(default_factory=dict)  # The latest that passed a check.
 
@@ -76,13 +77,14 @@ class SelfTraining:
         self.labels, self.weights = labels.tolist(), weights
         rows = confidences.argsort(descending=True, stable=True)[: len(labels) // 3].tolist()
         self.surest = {row: self.labels[row] for row in rows}
+        self.likely_right = float(confidences[rows].sum())
 
     def check(self, logits: Tensor, weights: Weights, last: bool) -> Weights:
         """The weights to go on with."""
         labels = (logits - logits.mean(dim=0)).argmax(dim=-1).tolist()
         kept = sum(labels[row] == label for row, label in self.surest.items())
         changed = sum(now != before for now, before in zip(labels, self.labels, strict=True))
-        if kept < LEAST_KEPT * len(self.surest):
+        if kept < LEAST_KEPT * self.likely_right:
             self.outcome = 'harm'
             return self.weights
         if last or changed < LEAST_CHANGED * len(labels):

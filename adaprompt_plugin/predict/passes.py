@@ -75,6 +75,7 @@ class Passes:
 
         self.tell('Choosing a filter and tuning the tower, on the first of the images.')
         self._play(self.loader, tune, enough=lambda: model.settled)
+        model.check_latest_updates()
         self.tell('Classifying.')
         self._play(self.loader, keep)
         self._fit(model.fit_features)
