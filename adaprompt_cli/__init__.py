@@ -5,6 +5,7 @@ A command imports the plugin only when it runs, and `--help` answers at once.
 """
 
 import argparse
+import gc
 import importlib.util
 import logging
 import os
@@ -44,7 +45,17 @@ def _version() -> str:
     return runpy.run_path(os.path.join(os.path.dirname(plugin.origin), 'version.py'))['__version__']
 
 
+def _import_plugin() -> None:
+    """Imports leave no garbage, yet the collector would go through their objects many times."""
+    if 'adaprompt_plugin' not in sys.modules:
+        gc.disable()
+        importlib.import_module('adaprompt_plugin')
+        gc.freeze()
+        gc.enable()
+
+
 def _run(args: argparse.Namespace) -> int:
+    _import_plugin()
     from adaprompt_plugin.errors import UserError
     from adaprompt_plugin.stopping import Stopped
 

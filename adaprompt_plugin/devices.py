@@ -1,5 +1,6 @@
 """The device that a run takes: which, why, how exact, and how much of its memory was used."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -64,6 +65,14 @@ def exact_float32(device: torch.device) -> Iterator[None]:
                     setattr(owner, name, exact)
                     afterwards.callback(setattr, owner, name, rounding)
         yield
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and the next layer pays anew."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), 'mallopt', None):
+        mallopt(trim_threshold, 256 * 2**20)
+        mallopt(mmap_threshold, 32 * 2**20)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
+from more_itertools import chunked
 from torch import Tensor
 
 from .backbones import Backbone
@@ -15,7 +16,7 @@ PROBES = 32  # Templates are compared on this many classes, so the cost does not
 WINNERS, FEWEST_WINNERS = 16, 8  # Only these templates are encoded for every class,
 WINNING_TEXTS = 8192  # so with many classes there are fewer of them.
 OWN_SHARE = 0.3  # Of the weight, which the method's own templates keep whatever wins.
-ROWS = TOKENS = 1024  # Images compared, and tokens encoded, at once.
+ROWS = TEXTS = TOKENS = 1024  # Images compared, texts packed and tokens encoded at once.
 
 BROAD_TEMPLATES = (
     # Photographs
@@ -133,7 +134,7 @@ class TemplateContest:
         An image counts as far as its `logits` put it among the classes that are compared.
         """
         probed = self._probed
-        probes = torch.stack([self._encode(t, self.names[probed]) for t in self.templates])
+        probes = self._encode(self.templates, self.names[probed])
         tops = [torch.einsum('nd,tcd->ntc', part, probes).amax(-1) for part in features.split(ROWS)]
         relevance = logits.log_softmax(dim=-1)[:, probed].logsumexp(dim=-1).softmax(dim=0)
         scores = self.backbone.logit_scale * relevance @ torch.cat(tops)
@@ -144,17 +145,23 @@ class TemplateContest:
 
     def text(self, weights: Mapping[str, float]) -> Tensor:
         """One unit feature a class: the winners' weighted mean, mixed with the own templates'."""
-        won = torch.stack([weights[t] * self._encode(t, self.names) for t in weights]).sum(dim=0)
-        own = torch.stack([self._encode(t, self.names) for t in self.own]).mean(dim=0)
+        # One by one, so that a feature's rounding does not depend on which others won with it.
+        won = torch.cat([weights[t] * self._encode([t], self.names) for t in weights]).sum(dim=0)
+        own = self._encode(self.own, self.names).mean(dim=0)
         return F.normalize(won.lerp(own, OWN_SHARE), dim=-1)
 
-    def _encode(self, template: str, names: Sequence[Sequence[str]]) -> Tensor:
-        if (key := (template, len(names))) not in self._encoded:
-            tower = self.backbone.text
-            texts = [template.replace('{}', n).replace('_', ' ') for own in names for n in own]
+    def _encode(self, templates: Sequence[str], names: Sequence[Sequence[str]]) -> Tensor:
+        """(templates, names, dim). Few texts at a time would leave the processor idle."""
+        tower, words = self.backbone.text, [word for own in names for word in own]
+        missing = [t for t in templates if (t, len(names)) not in self._encoded]
+        for group in chunked(missing, max(1, TEXTS // len(words))):
+            texts = [t.replace('{}', word).replace('_', ' ') for t in group for word in words]
             tokens = tower.tokenize(texts)
             encoder = tower.encoder(tokens, torch.full_like(tokens, FIXED), TOKENS)
             _, no_context = tower.locate('')
-            features = F.normalize(encoder(no_context), dim=-1)
-            self._encoded[key] = class_features(features, list(map(len, names)))
-        return self._encoded[key].to(self.backbone.device)
+            features = F.normalize(encoder(no_context), dim=-1).split(len(words))
+            for template, own in zip(group, features, strict=True):
+                self._encoded[template, len(names)] = class_features(own, list(map(len, names)))
+        return torch.stack(
+            [self._encoded[t, len(names)].to(self.backbone.device) for t in templates]
+        )

@@ -25,6 +25,18 @@ def test_it_prints_ratios_with_their_spread(adaprompt, tiny_clip):
     assert sum(map(float, re.findall(r'(\S+)%', row))) == pytest.approx(100, abs=0.2)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason='the peer runs on a CPU')
+def test_fast_stands_beside_a_peer_and_a_plain_script(adaprompt, tiny_clip):
+    flags = ['--classes', 10, '--rounds', 1, '--photos', 2, '--only', 'fast', 'photos']
+    outcome = adaprompt('benchmark', '--backbone', tiny_clip, '--methods', 'auto', *flags)
+
+    assert outcome.status == 0, outcome.err
+    assert len(re.findall(RATIO, outcome.out)) == 3
+    assert re.search(r'^auto +10 +ONNX Runtime (int8|float32)', outcome.out, re.MULTILINE)
+    assert 'Our tower: ' in outcome.out and '2 JPEGs of 12 megapixels' in outcome.out
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason='the benchmark would time the GPU')
 @pytest.mark.parametrize('capable', [True, False])
 def test_amp_is_set_against_both_precisions_or_not_timed(

@@ -110,9 +110,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r'[^\w -]', '', h).lower().replace(' ', '-') for h in headings]
 
 
-def test_help_does_not_load_torch():
+@pytest.mark.parametrize(
+    ('words', 'status', 'answer'),
+    [
+        ('predict --help', 0, '--classes NAME'),
+        ('--version', 0, 'adaprompt 0.'),
+        ('test demo --fats', 2, 'unrecognized arguments: --fats'),
+        ('predict photos --out x.csv --top-k many', 2, "invalid int value: 'many'"),
+    ],
+)
+def test_help_and_mistaken_flags_do_not_load_torch(words, status, answer):
     """Loading it takes seconds."""
-    command = [sys.executable, '-X', 'importtime', '-m', 'adaprompt_cli', 'predict', '--help']
-    helped = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert '--classes' in helped.stdout and 'adaprompt_cli' in helped.stderr
+    command = [sys.executable, '-X', 'importtime', '-m', 'adaprompt_cli', *words.split()]
+    helped = subprocess.run(command, capture_output=True, text=True)
+    assert helped.returncode == status and answer in helped.stdout + helped.stderr
+    assert 'adaprompt_cli' in helped.stderr
     assert not re.search(r'torch|mmengine|numpy', helped.stderr)

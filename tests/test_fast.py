@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from small import VISION, pictures, write_clip
+from small import TEXT, VISION, pictures, write_clip
 
 from adaprompt_plugin import AdaPromptInferencer
 from adaprompt_plugin.backbones import OpenCLIP
@@ -172,19 +172,35 @@ def test_a_large_jpeg_is_decoded_smaller_and_still_upright(tmp_path):
     assert read_image(tmp_path / 'turned.png', needed_side=160).size == (1200, 1600)
 
 
-def test_with_many_classes_only_the_gradient_is_approximate(tiny_clip):
+def test_stages_are_fitted_less_often_on_a_long_stream(tiny_clip):
+    features = F.normalize(torch.randn(2560, 32, generator=torch.Generator().manual_seed(0)))
+    options = dict(classes=['cat', 'dog'], backbone=tiny_clip)
+    models = [AdaPromptInferencer('auto', fast=on, **options).model for on in (False, True)]
+    early = [[model.step(batch) for batch in features[:1024].split(64)] for model in models]
+    assert all(map(torch.equal, *early))
+    for model in models:
+        model.updates = 0
+        for batch in features[1024:].split(64):
+            model.step(batch)
+    assert models[0].updates == 24 and 8 <= models[1].updates <= 12
+
+
+@pytest.mark.parametrize(('width', 'error'), [(32, 0.05), (256, 0.15)])
+def test_many_texts_get_an_estimate_of_their_gradient(tmp_path, width, error):
+    backbone = write_clip(tmp_path, text_cfg=dict(TEXT, width=width))
     classes = [f'{name} {i}' for i, name in enumerate(class_names('imagenet', 'lemma')[:200])]
     features = F.normalize(torch.randn(8, 32, generator=torch.Generator().manual_seed(0)))
     results = []
     for on in (False, True):
-        prompts = AdaPromptInferencer(classes=classes, backbone=tiny_clip, fast=on).model.prompts
+        prompts = AdaPromptInferencer(classes=classes, backbone=backbone, fast=on).model.prompts
         logits = 100 * features.to(prompts.context) @ (text := prompts()).mT
         loss = -logits.log_softmax(dim=-1)[..., 0].sum()
         results.append((text.detach(), torch.autograd.grad(loss, prompts.context)[0].flatten()))
-    (text, exact), (same_text, estimate) = results
+    (text, exact), (fast_text, estimate) = results
 
-    torch.testing.assert_close(same_text, text)
-    assert 0 < (estimate - exact).norm() < 0.05 * exact.norm()
+    assert torch.equal(fast_text, text) == (width == 32)  # The wider tower runs in int8.
+    assert (fast_text * text).sum(dim=-1).mean() > 0.999
+    assert 0 < (estimate - exact).norm() < error * exact.norm()
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)

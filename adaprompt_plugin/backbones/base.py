@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 
-from ..devices import exact_float32
+from ..devices import exact_float32, keep_freed_memory
 from ..errors import UserError, memory_bounded_by, require_count, require_finite
 from ..files import digest
 from ..log import warn
@@ -42,6 +42,7 @@ class Backbone(nn.Module):
         super().__init__()
         if chunk_size is not None:
             require_count('chunk_size', chunk_size)
+        keep_freed_memory()
         self.chunk_size = chunk_size
         self.amp_dtype: torch.dtype | None = None
         self.fast = self.awaits_fast_tower = False

@@ -43,6 +43,16 @@ def outputs_at(
     return x
 
 
+def first_outputs(blocks: Any, x: Tensor) -> Tensor:
+    """The output of `blocks` at each row's first token, which alone asks in the last attention."""
+    if not len(blocks) or type(last := blocks[-1]) is not ResidualAttentionBlock:
+        return outputs_at(slice(None, None, x.shape[1]), blocks, x)
+    x = outputs_at(slice(None), blocks[:-1], x).view(x.shape)
+    normed = last.ln_1(x)
+    x = x[:, 0] + last.ls_1(last.attention(normed[:, :1], normed, normed)[:, 0])
+    return x + last.ls_2(feed_forward(last.mlp, last.ln_2(x)))
+
+
 def feed_forward(mlp: Any, x: Tensor) -> Tensor:
     if type(mlp.gelu) is not QuickGELU:
         return mlp.c_proj(mlp.gelu(mlp.c_fc(x)))

@@ -12,14 +12,13 @@ from torch import Tensor
 from ..errors import UserError, first_line
 from ..files import read_tensors, store_root, write_tensors
 from ..log import info, warn
-from .fast_vit import FastViT, quantise_blocks
-from .int8 import cpu_has_int8
+from .fast_blocks import quantise_block, suits_int8
+from .fast_vit import FastViT
 from .merging import FEWEST
 from .text import Encoder
 
 CHECKED_IMAGES = 4
 LEAST_COSINE = 0.97  # To the plain features, in the mean. With OpenAI's weights it is about 0.99.
-LEAST_INT8_WIDTH = 256  # In a narrower tower, making the integers takes longer than they save.
 KIND, FORMAT = 'int8 tower', 1
 
 
@@ -40,13 +39,13 @@ class FastTower:
 
 
 def in_int8(vit: Any, checksum: str) -> Iterator[FastTower]:
-    if not cpu_has_int8() or vit.transformer.width < LEAST_INT8_WIDTH:
+    if not suits_int8(vit.transformer):
         return
     path = store_root() / f'v{FORMAT}-{checksum[:16]}.tower'
     try:
         blocks = read_tensors(path, KIND, FORMAT)['blocks']
     except UserError:  # It is missing or damaged.
-        blocks = quantise_blocks(vit)
+        blocks = list(map(quantise_block, vit.transformer.resblocks))
         with suppress(UserError):  # A cache that cannot be written costs only time.
             write_tensors(path, dict(kind=KIND, format=FORMAT, blocks=blocks))
     name = 'int8 on oneDNN' + (', merged tokens' if _merges(vit) else '')

@@ -31,10 +31,10 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Int8Linear:
-    """Takes tokens (batch, tokens, width), the class token first.
+    """Takes tokens (batch, tokens, width).
 
     Each token has a step of its own, so no images are needed to calibrate, and a token with
-    outlying values spoils no other. The class token becomes the feature, and stays in float.
+    outlying values spoils no other. The first token stays in float: in a ViT it is the feature.
 
     Args:
         floor: The least value that an input can have, if there is one. It spares the sign's bit.

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..registry import MODELS
 from .base import Backbone, Split, cut
-from .blocks import has_hooks, outputs_at
+from .blocks import first_outputs, has_hooks, outputs_at
 from .fast import FastTower, in_int8, merged
-from .fast_vit import has_plain_blocks
+from .fast_blocks import has_plain_blocks
 from .weights import HUB, Weights
 
 
@@ -67,7 +67,7 @@ class OpenCLIP(Backbone):
     def fast_towers(self) -> Iterator[FastTower]:
         tower = self.clip.visual
         plain = type(self.clip) in (CLIP, CustomTextCLIP) and type(self).encode is OpenCLIP.encode
-        rebuilt = plain and reads_class_token(tower) and has_plain_blocks(tower)
+        rebuilt = plain and reads_class_token(tower) and has_plain_blocks(tower.transformer)
         if rebuilt and self.device.type == 'cpu':
             yield from in_int8(tower, self.identity['sha256'])
         yield from super().fast_towers()
@@ -124,8 +124,7 @@ def _vit_front(tower: Any, blocks: nn.Module, images: Tensor) -> Tensor:
 
 def _vit_tail(tower: Any, blocks: nn.Module, x: Tensor) -> Tensor:
     if _has_shortcut(tower):
-        class_tokens = torch.arange(x.shape[0], device=x.device) * x.shape[1]
-        pooled = tower.ln_post(outputs_at(class_tokens, blocks, x))
+        pooled = tower.ln_post(first_outputs(blocks, x))
     else:
         pooled, _tokens = tower._pool(blocks(x))
     return pooled if tower.proj is None else pooled @ tower.proj

@@ -1,7 +1,7 @@
 """Text features from token embeddings, for every kind of open_clip text tower."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
 from .blocks import has_hooks, norm_parameters, outputs_at
+from .fast_blocks import FastBlock, quantise_block, suits_int8
 from .packing import FIXED, Packs, pack
 from .sampled_gradient import SAMPLE, SampledGradient
 
@@ -20,7 +21,9 @@ CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
 MASKED_ENCODERS = ('bert', 'roberta', 'xlm-roberta')
 
 Encoder = Callable[[Tensor], Tensor]
-Pieces = list[tuple[Encoder, int]]  # Each encodes some of the texts, in so many tokens.
+Pieces = list[
+    tuple[Callable[..., Tensor], int]
+]  # Each encodes some of the texts, in so many tokens.
 
 
 class TextTower:
@@ -111,14 +114,23 @@ class TextTower:
         return partial(self._exact_or_sampled, exact, tokens, slots, max_tokens)
 
     def _exact_or_sampled(
-        self, exact: Encoder, tokens: Tensor, slots: Tensor, max_tokens: int, context: Tensor
+        self, exact: Any, tokens: Tensor, slots: Tensor, max_tokens: int, context: Tensor
     ) -> Tensor:
         many = self.samples_gradient and context.requires_grad and len(tokens) > 2 * SAMPLE
         if not many or any(p.requires_grad for m in self._modules() for p in m.parameters(False)):
             return exact(context)
         return SampledGradient.apply(
-            context, exact, lambda rows: self._exact_encoder(tokens[rows], slots[rows], max_tokens)
+            context,
+            partial(exact, rough=context.device.type == 'cpu'),
+            lambda rows: self._exact_encoder(tokens[rows], slots[rows], max_tokens),
         )
+
+    @cached_property
+    def _rough_blocks(self) -> Any:
+        transformer = self.tower.transformer
+        if not suits_int8(transformer):
+            return transformer.resblocks
+        return [FastBlock(block, quantise_block(block)) for block in transformer.resblocks]
 
     def _exact_encoder(self, tokens: Tensor, slots: Tensor, max_tokens: int) -> Encoder:
         device = self.clip.logit_scale.device
@@ -137,10 +149,17 @@ class TextTower:
         return [(partial(self._plain, *part), part[0].numel()) for part in parts]
 
     def _encode(
-        self, packed: Pieces, plain: Callable[[], Pieces], held: int, context: Tensor
+        self,
+        packed: Pieces,
+        plain: Callable[[], Pieces],
+        held: int,
+        context: Tensor,
+        rough: bool = False,
     ) -> Tensor:
         # Chosen at each call, since a hook may be added at any time.
         pieces = packed if packed and not self.watched else plain()
+        if rough and pieces is packed and not self.bfloat16:
+            pieces = [(partial(piece, blocks=self._rough_blocks), size) for piece, size in pieces]
         features = []
         remaining = sum(size for _, size in pieces)
         with torch.autocast(context.device.type, torch.bfloat16, self.bfloat16, False):
@@ -179,14 +198,14 @@ class TextTower:
         ):
             return self.clip.encode_text(tokens)
 
-    def _packed(self, packs: Packs, context: Tensor) -> Tensor:
+    def _packed(self, packs: Packs, context: Tensor, blocks: Any = None) -> Tensor:
         """open_clip's own layers over many texts a row, which the mask keeps apart."""
         tower = self.tower
         x = _substitute(tower.token_embedding(packs.tokens), packs.slots, context)
         x = x + tower.positional_embedding[packs.positions]
         heads = tower.transformer.resblocks[0].attn.num_heads
         mask = torch.where(packs.visible, 0.0, -torch.inf).repeat_interleave(heads, dim=0)
-        x = tower.ln_final(outputs_at(packs.ends, tower.transformer.resblocks, x, mask))
+        x = tower.ln_final(outputs_at(packs.ends, blocks or tower.transformer.resblocks, x, mask))
         projection = tower.text_projection
         if projection is None:
             return x

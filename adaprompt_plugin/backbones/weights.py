@@ -12,6 +12,7 @@ from typing import Any
 import open_clip
 import torch
 from huggingface_hub import constants as hub
+from torch.overrides import TorchFunctionMode
 
 from ..errors import UserError, first_line, unknown
 from ..files import cache_dir
@@ -121,7 +122,7 @@ class Weights:
     def _create_from(self, file: Path) -> Any:
         tag = self.tag or _tag_of_file(self.name, file)
         preprocessing = _preprocessing(tag) or self._preprocessing_beside_file()
-        with loadable(file) as (path, shapes):
+        with loadable(file) as (path, shapes), _SkipRandomStart():
             model = self._create(
                 pretrained=path,
                 force_quick_gelu=bool(tag.get('quick_gelu')),
@@ -206,6 +207,18 @@ class Weights:
                 f'Cannot download the weights of {self.name}. {_offline_note()}Fetch '
                 f'{page if repository else self.tag["url"]} and save it as {by_hand}.'
             ) from error
+
+
+class _SkipRandomStart(TorchFunctionMode):
+    """Drawing weights that a file is about to replace takes longer than reading the file."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, '__name__', None) in ('normal_', 'uniform_', 'kaiming_uniform_'):
+            tensor = args[0] if args else kwargs['tensor']
+            if isinstance(tensor, torch.nn.Parameter):
+                tensor.detach().zero_()
+                return tensor
+        return func(*args, **kwargs or {})
 
 
 def _tag(name: str, tag: str) -> dict[str, Any]:

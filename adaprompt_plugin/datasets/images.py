@@ -92,7 +92,7 @@ def read_image(source: Source, upright: bool = True, needed_side: int | None = N
         if isinstance(source, Image.Image):
             return _render(source, 'An image', upright)
         # By name, Pillow maps an uncompressed TIFF into memory and scrambles a turned one.
-        with _pillow_settings(), _opened(source) as file:
+        with pillow_settings(), _opened(source) as file:
             return _read_file(file, name, upright, needed_side)
     except Exception as error:  # Each decoder has errors of its own.
         if isinstance(error, Image.UnidentifiedImageError):
@@ -280,7 +280,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 @contextmanager
-def _pillow_settings() -> Iterator[None]:
+def pillow_settings() -> Iterator[None]:
     """Our pixel limit, since Pillow's is below the 200 megapixels of some phones."""
     before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     try:

@@ -286,6 +286,8 @@ class Method(StreamModel):
         return teaching.most_worth_a_label(features, text_logits, logits, taught, count)
 
     def _step(self, inputs: Tensor) -> Tensor:
+        if self.stage_chain:
+            self.stage_chain.sparing = self.backbone.fast
         if not (chain := self.stage_chain) or self.calls_its_stages:
             return self.adapt_and_classify(inputs)
         with torch.no_grad():

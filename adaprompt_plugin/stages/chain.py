@@ -14,6 +14,7 @@ from .base import Pool, Stage
 from .taught_labels import TaughtLabels
 
 FEWEST = 8  # Images between two fits, at the start of a stream.
+RENEWED = 16  # Under `--fast`, a fit waits until one in so many of the images in memory is new.
 
 
 class StageChain:
@@ -27,7 +28,7 @@ class StageChain:
         if not isinstance(stages, list | tuple):
             raise UserError(f'stages is written [dict(type=..., ...), ...], not {stages!r}.')
         self.stages: list[Stage] = [build(STAGES, stage) for stage in stages]
-        self.memory, self.interval = memory, interval
+        self.memory, self.interval, self.sparing = memory, interval, False
 
     @classmethod
     def if_any(cls, stages: Sequence[Any] | None, **options: int | None) -> 'StageChain | None':
@@ -66,7 +67,8 @@ class StageChain:
     @property
     def gap(self) -> int:
         """Images between two fits. It doubles up to `interval`, so that a short stream gains."""
-        return min(max(len(self.features) - self.waiting, FEWEST), self.interval)
+        longest = max(self.interval, self.sparing * len(self.features) // RENEWED)
+        return min(max(len(self.features) - self.waiting, FEWEST), longest)
 
     @property
     def due(self) -> bool:

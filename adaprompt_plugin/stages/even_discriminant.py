@@ -27,12 +27,11 @@ class EvenDiscriminant(LinearStage):
         self.strength = strength
 
     def fit(self, pool: Pool) -> None:
+        if (plenty := 1 - FEWEST_PER_CLASS * len(pool.text) / len(pool.features)) <= 0:
+            self.weight, self.bias = torch.zeros_like(pool.text), torch.zeros_like(pool.text[:, 0])
+            return
         balance = judge_balance(pool)[0] if pool.balance is None else pool.balance
-        degree = (
-            pool.trust
-            * balance
-            * max(0, 1 - FEWEST_PER_CLASS * len(pool.text) / len(pool.features))
-        )
+        degree = pool.trust * balance * plenty
         # Sure predictions know their shares better than an assumption does.
         doubt = (2 - 2 * pool.reference.softmax(dim=-1).amax(dim=-1).mean()).clamp(max=1)
         mean, anchor = pool.features.mean(dim=0), pool.logits

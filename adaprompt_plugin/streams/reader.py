@@ -2,7 +2,8 @@
 
 import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..datasets.images import read_image
+from ..datasets.images import pillow_settings, read_image
 from ..datasets.samples import Samples, pack, run_steps
 from ..errors import UserError
 from .augmentation import random_views
 from .store import FeatureStore, Place, image_key
 
 MAX_ASPECT = 200  # Resizing a thinner strip to the model's height could fill the memory.
+THREADS = 8  # The most images that are decoded at once.
+
+Item = tuple[Any, Place | None, np.ndarray]  # A data sample, and its stored feature or its pixels.
 
 
 class Unreadable(UserError):
@@ -39,28 +43,45 @@ class BatchReader:
     seed: int = 0
     collate: Callable[[list[dict[str, Any]]], Any] | None = None
     store: FeatureStore | None = None
-    needed_side: int | None = None  # If it is given, a far larger JPEG is decoded at reduced size.
+    needed_side: int | None = None  # Under `--fast`: JPEGs are decoded smaller, several at once.
 
     def __getitem__(self, rows: np.ndarray) -> dict[str, Any]:
         readable, pixels, places, errors = [], [], [], []
         samples: list[Any] = []
         stored = {}
-        for position, (index, row) in enumerate(rows[:, :2].tolist()):
-            sample, place = self.samples.info(index, row), self._place(index, row)
-            try:
-                if self.store and place and (feature := self.store.get(*place)) is not None:
-                    stored[len(samples)] = feature
-                else:
-                    pixels.append(self._pixels(sample, index, row))
-                    places.append(place)
-                readable.append(position)
-                samples.append(pack(sample))
-            except UserError as error:  # Raised in a worker, it would grow a traceback.
-                errors.append(error)
+        for position, item in enumerate(self._read_all(rows[:, :2].tolist())):
+            if isinstance(item, UserError):
+                errors.append(item)
+                continue
+            sample, place, values = item
+            if values.ndim == 1:
+                stored[len(samples)] = values
+            else:
+                pixels.append(values)
+                places.append(place)
+            readable.append(position)
+            samples.append(sample)
         batch = dict(data_samples=samples, samples=rows[readable], stored=stored, errors=errors)
         if pixels:
             batch.update(inputs=torch.from_numpy(np.stack(pixels)).movedim(-1, -3), places=places)
         return self._collated(batch, self.collate) if self.collate and pixels else batch
+
+    def _read_all(self, rows: list[list[int]]) -> Iterable[Item | UserError]:
+        # Random views and a user's own steps may draw from the global generators.
+        if not self.needed_side or self.views > 1 or any(self.samples.steps(*row) for row in rows):
+            return map(self._read, rows)
+        # Threads that leave these settings in any order could not restore them.
+        with pillow_settings(), ThreadPoolExecutor(min(THREADS, torch.get_num_threads())) as pool:
+            return list(pool.map(self._read, rows))
+
+    def _read(self, row: list[int]) -> Item | UserError:
+        sample, place = self.samples.info(*row), self._place(*row)
+        try:
+            feature = self.store.get(*place) if self.store and place else None
+            values = self._pixels(sample, *row) if feature is None else feature
+            return pack(sample), place, values
+        except UserError as error:  # Raised in a worker, it would grow a traceback.
+            return error
 
     def _place(self, index: int, row: int) -> Place | None:
         if self.store:

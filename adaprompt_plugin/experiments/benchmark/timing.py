@@ -57,6 +57,10 @@ class Stopwatch(Hook):
         self.bare: dict[torch.dtype | None, list[float]] = {dtype: [] for dtype in self.chunks}
         self.spent, self.started = np.zeros(3), np.zeros(3)  # In all, on data, and on encoding.
 
+    def before_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
+        if not batch_idx:
+            fill_memory(runner.model)
+
     def after_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         backbone, period = runner.model.backbone, self.lead_in + self.batches
         counters = runner.test_loop.dataloader.seconds
@@ -64,11 +68,10 @@ class Stopwatch(Hook):
         def clocks() -> np.ndarray:
             return np.array([now(backbone.device), counters['data'], counters['encode']])
 
-        if not batch_idx:  # A warm-up.
-            fill_memory(runner.model)
-        elif batch_idx % period == 0 and len(self.ours) == self.rounds:
+        ends_round = batch_idx and batch_idx % period == 0  # The first batch is a warm-up.
+        if ends_round and len(self.ours) == self.rounds:
             self.spent = clocks() - self.started
-        elif batch_idx % period == 0:
+        elif ends_round:
             seconds = clocks() - self.started
             self.spent += seconds
             self.ours.append(seconds[0] / (self.batches * BATCH))
@@ -135,6 +138,8 @@ def time_rounds(
     lead_in = GPU_LEAD_IN if on_gpu else 0
     # Stored features go by so fast that a round needs more of them.
     own = max(batches, 50) if workload.stored else batches
+    if workload.fast and workload.config(1, '').model.get('stages'):
+        own = max(own, 4)  # They are fitted on every fourth batch, and each round must have a fit.
     stopwatch = Stopwatch(rounds, own, lead_in, chunks, batches * BATCH, peer)
     with tempfile.TemporaryDirectory() as folder:
         os.environ['ADAPROMPT_CACHE'] = folder

@@ -41,4 +41,6 @@ def _as_in_the_paper(record: Record) -> bool:
         and settings['protocol']['name'] == 'reset'
         and settings['protocol']['limit'] is None
         and not settings['checkpoint']
+        and not settings.get('fast')
+        and not settings['method'].get('prompts', {}).get('source')
     )

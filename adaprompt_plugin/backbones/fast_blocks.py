@@ -1,0 +1,67 @@
+"""open_clip's transformer block, with int8 layers if it is given their weights."""
+
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from open_clip.transformer import QuickGELU, ResidualAttentionBlock
+from torch import Tensor, nn
+
+from .blocks import feed_forward
+from .int8 import Int8Linear, cpu_has_int8, quantise
+
+LEAST_GELU = -0.17
+LEAST_INT8_WIDTH = 256  # In a narrower tower, making the integers takes longer than they save.
+
+Quantised = dict[str, tuple[Tensor, Tensor]]  # By the name of the layer.
+
+
+def has_plain_blocks(transformer: Any) -> bool:
+    return all(
+        type(block) is ResidualAttentionBlock and type(block.mlp.gelu) in (QuickGELU, nn.GELU)
+        for block in transformer.resblocks
+    )
+
+
+def suits_int8(transformer: Any) -> bool:
+    return (
+        cpu_has_int8() and has_plain_blocks(transformer) and transformer.width >= LEAST_INT8_WIDTH
+    )
+
+
+def quantise_block(block: Any) -> Quantised:
+    return {name: quantise(weight) for name, (weight, _) in _linear_layers(block).items()}
+
+
+def _linear_layers(block: Any) -> dict[str, tuple[Tensor, Tensor]]:
+    modules = dict(out=block.attn.out_proj, c_fc=block.mlp.c_fc, c_proj=block.mlp.c_proj)
+    layers = {name: (module.weight, module.bias) for name, module in modules.items()}
+    return dict(layers, qkv=(block.attn.in_proj_weight, block.attn.in_proj_bias))
+
+
+class FastBlock:
+    """In three steps, so that tokens can be dropped or merged between them."""
+
+    def __init__(self, block: Any, quantised: Quantised | None) -> None:
+        self.block, self.gelu = block, block.mlp.gelu
+        self.out, self.c_fc, self.c_proj, self.qkv = (
+            Int8Linear(weight, bias, *quantised[name], LEAST_GELU if name == 'c_proj' else None)
+            if quantised
+            else partial(F.linear, weight=weight, bias=bias)
+            for name, (weight, bias) in _linear_layers(block).items()
+        )
+
+    def __call__(self, x: Tensor, attn_mask: Tensor) -> Tensor:
+        return self.transform(self.attend(x, *self.heads(x), attn_mask.unflatten(0, (len(x), -1))))
+
+    def heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each (batch, heads, tokens, width)."""
+        joined = self.qkv(self.block.ln_1(x)).unflatten(-1, (3, self.block.attn.num_heads, -1))
+        return joined.permute(2, 0, 3, 1, 4).unbind()
+
+    def attend(self, x: Tensor, *heads_and_mask: Any) -> Tensor:
+        attended = F.scaled_dot_product_attention(*heads_and_mask).transpose(1, 2).flatten(2)
+        return x + self.block.ls_1(self.out(attended))
+
+    def transform(self, x: Tensor) -> Tensor:
+        return x + self.block.ls_2(feed_forward(self, self.block.ln_2(x)))
