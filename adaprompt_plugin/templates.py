@@ -1,7 +1,7 @@
 """Templates for many kinds of picture, and the choice among them that needs no label."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from .phrases import Classes, class_features, wordings
 PROBES = 32  # Templates are compared on this many classes, so the cost does not grow with more.
 WINNERS, FEWEST_WINNERS = 16, 8  # Only these templates are encoded for every class,
 WINNING_TEXTS = 8192  # so with many classes there are fewer of them.
+LEAD = 0.25  # In logits. Under --fast, a template needs it to take a winner's place.
 OWN_SHARE = 0.3  # Of the weight, which the method's own templates keep whatever wins.
 ROWS = TEXTS = TOKENS = 1024  # Images compared, texts packed and tokens encoded at once.
 
@@ -128,10 +129,13 @@ class TemplateContest:
             for features in (from_file, from_file[self._probed]):
                 self._encoded[self.own[0], len(features)] = features
 
-    def weights(self, features: Tensor, logits: Tensor) -> dict[str, float]:
+    def weights(
+        self, features: Tensor, logits: Tensor, holders: Container[str] = ()
+    ) -> dict[str, float]:
         """The winners, the best first, with the softmax of their mean top logits.
 
         An image counts as far as its `logits` put it among the classes that are compared.
+        `holders` are the winners so far.
         """
         probed = self._probed
         probes = self._encode(self.templates, self.names[probed])
@@ -139,7 +143,12 @@ class TemplateContest:
         relevance = logits.log_softmax(dim=-1)[:, probed].logsumexp(dim=-1).softmax(dim=0)
         scores = self.backbone.logit_scale * relevance @ torch.cat(tops)
         count = min(WINNERS, max(FEWEST_WINNERS, WINNING_TEXTS // len(self.names)), len(scores))
-        best, winners = scores.topk(count)
+        # Under --fast, a near tie is not worth encoding another template for many classes.
+        sparing = self.backbone.fast and len(self.names) > PROBES
+        bonus = [LEAD * (sparing and template in holders) for template in self.templates]
+        winners = (scores + scores.new_tensor(bonus)).topk(count).indices
+        best, order = scores[winners].sort(descending=True, stable=True)
+        winners = winners[order]
         templates = [self.templates[winner] for winner in winners.tolist()]
         return dict(zip(templates, best.softmax(dim=0).tolist(), strict=True))
 

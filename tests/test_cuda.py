@@ -90,6 +90,13 @@ def test_waits_on_the_host_do_not_grow_with_the_batch(config, tiny_clip, recwarn
     assert 0 < waits(256) <= waits(32)
 
 
+def test_fast_runs_a_compiled_tower_near_the_plain_one(adaprompt, small_run):
+    run = ['test', 'zeroshot_cifar10c', *small_run, '--work-dir']
+    assert adaprompt(*run, 'plain').status == adaprompt(*run, 'fast', '--fast').status == 0
+    assert 'compiled' in json.loads(Path('fast/results.json').read_text())['settings']['fast']
+    np.testing.assert_allclose(confidences('fast'), confidences('plain'), atol=0.1)
+
+
 def test_a_whole_run_matches_the_cpu_and_its_own_stored_features(adaprompt, small_run):
     run = ['test', 'adaprompt_cifar10c', *small_run, *EAGER, '--work-dir']
     script = [sys.executable, '-m', 'adaprompt_cli', *run, 'cpu']

@@ -212,3 +212,18 @@ def test_a_sample_has_the_large_rows_and_stands_for_the_sum(seed, spread):
     assert 80 <= len(rows) <= 100
     assert set((sizes > sizes.sum() / 100).nonzero()[:, 0].tolist()) <= set(rows.tolist())
     assert float(sizes[rows].double() @ weights) == pytest.approx(float(sizes.sum()), rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(('name', 'tower'), [('ViT-B-32', 'int8 on oneDNN'), ('ViT-B-16', INT8)])
+def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name, tower):
+    paths = np.load(yardstick.parent / 'real/features/caltech101.npz')['paths'][:16]
+    backbone = OpenCLIP(name, 'openai')
+    images = [np.array(backbone.fit(read_image(yardstick.parent / 'real' / p))) for p in paths]
+    plain = backbone.features(pixels := torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2))
+    backbone.set_fast(True)
+    features = backbone.features(pixels)
+
+    assert backbone.speed_settings == dict(fast=tower)
+    assert (features * plain).sum(dim=-1).mean() > 0.985
+    torch.testing.assert_close(backbone.features(pixels[5:6]), features[5:6], atol=1e-5, rtol=0)

@@ -309,6 +309,22 @@ def test_amp_takes_the_precision_that_the_gpu_has(run, precision):
     assert 0 < errors.max() < 0.1
 
 
+@pytest.mark.parametrize('tower', ['bfloat16, compiled', 'bfloat16'])
+def test_fast_compiles_the_tower_or_goes_on_without_a_compiler(run, monkeypatch, tower):
+    def missing(_):
+        raise RuntimeError('Cannot find a working triton installation.')
+
+    # No compiler has a target for this device.
+    monkeypatch.setattr(torch, 'compile', lambda f, **_: f if 'compiled' in tower else missing)
+    command = [write_config('adaprompt'), '--corruptions', 'fog', '--limit', 8]
+    with simulated_cuda(bfloat16=True):
+        exact, fast = run(*command), run(*command, '--fast')
+    assert (fast['settings']['fast'], fast['settings']['precision']) == (tower, 'bfloat16')
+    assert ('triton' in fast['out']) == (tower == 'bfloat16')
+    errors = abs(fast['predictions']['confidence'] - exact['predictions']['confidence'])
+    assert 0 < errors.max() < 0.1
+
+
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, 'conv'), reason='needs torch 2.9')
 @pytest.mark.parametrize('precision', ['tf32', 'ieee'])
 def test_tf32_is_off_for_a_caller_who_uses_the_newer_switches(backbone, precision):

@@ -158,7 +158,7 @@ class Backbone(nn.Module):
 
     def set_fast(self, enabled: bool) -> None:
         """Allow the approximations of `--fast`. The next images decide on the tower."""
-        self.fast = self.awaits_fast_tower = self.text.samples_gradient = enabled
+        self.fast = self.awaits_fast_tower = self.text.fast = enabled
         self.fast_tower = None
 
     @property

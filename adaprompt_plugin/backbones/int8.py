@@ -56,11 +56,12 @@ class Int8Linear:
         top = x.amax(dim=-1, keepdim=True)
         if self.floor is None:
             step, zero = torch.maximum(top, -x.amin(dim=-1, keepdim=True)) / 127 + TINY, 128
-            shift = step.new_tensor(zero + 0.5)  # The half makes the cast round.
+            scaled = x * step.reciprocal()
         else:
             step, zero = (top - self.floor) / 255 + TINY, 0
-            shift = 0.5 - self.floor / step
-        levels = (x * step.reciprocal()).add_(shift).to(torch.uint8)
+            scaled = (x * step.reciprocal()).sub_(128 + self.floor / step)
+        # torch casts to signed bytes far faster. Flipping their top bit then adds 128.
+        levels = scaled.round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
         y = torch.ops.onednn.qlinear_pointwise(
             levels, 1.0, zero, *self._weights, None, 1.0, 0, torch.float32, 'none', [], ''
         )

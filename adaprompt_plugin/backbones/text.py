@@ -34,7 +34,7 @@ class TextTower:
         self.tokenizer = tokenizer
         self.tower = getattr(clip, 'text', clip)
         self.bfloat16 = False
-        self.samples_gradient = False
+        self.fast = False
 
     @property
     def embedding(self) -> nn.Module | None:
@@ -111,12 +111,13 @@ class TextTower:
         for at most `max_tokens` tokens; the backward pass computes the others again.
         """
         exact = self._exact_encoder(tokens, slots, max_tokens)
-        return partial(self._exact_or_sampled, exact, tokens, slots, max_tokens)
+        return partial(self._exact_or_fast, exact, tokens, slots, max_tokens)
 
-    def _exact_or_sampled(
+    def _exact_or_fast(
         self, exact: Any, tokens: Tensor, slots: Tensor, max_tokens: int, context: Tensor
     ) -> Tensor:
-        many = self.samples_gradient and context.requires_grad and len(tokens) > 2 * SAMPLE
+        """Under `--fast`, many texts go through int8 layers, and their gradient is sampled."""
+        many = self.fast and len(tokens) > 2 * SAMPLE
         if not many or any(p.requires_grad for m in self._modules() for p in m.parameters(False)):
             return exact(context)
         return SampledGradient.apply(

@@ -101,7 +101,8 @@ class Auto(Method):
 
     @torch.no_grad()
     def choose_templates(self, features: Tensor) -> None:
-        self.template_weights = self.contest.weights(features, self.zero_shot(features))
+        logits = self.zero_shot(features)
+        self.template_weights = self.contest.weights(features, logits, self.template_weights)
         self.text = self.backbone.logit_scale * self.contest.text(self.template_weights)
 
     def own_classifier(self) -> Classifier:

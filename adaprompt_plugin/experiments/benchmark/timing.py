@@ -57,9 +57,9 @@ class Stopwatch(Hook):
         self.bare: dict[torch.dtype | None, list[float]] = {dtype: [] for dtype in self.chunks}
         self.spent, self.started = np.zeros(3), np.zeros(3)  # In all, on data, and on encoding.
 
-    def before_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
-        if not batch_idx:
-            fill_memory(runner.model)
+    def before_test_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        if not batch_idx and 'features' in data_batch:
+            fill_memory(runner.model, data_batch['features'])
 
     def after_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         backbone, period = runner.model.backbone, self.lead_in + self.batches

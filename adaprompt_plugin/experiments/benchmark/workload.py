@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from mmengine.config import Config
+from torch import Tensor
 
 from ...config import load_config
 from ...datasets.base import WHOLE, Domain, DomainDataset
@@ -18,6 +19,7 @@ from ...methods import Method
 from ...registry import DATASETS
 
 BATCH = 64
+SCATTER = 0.1
 
 
 @DATASETS.register_module()
@@ -40,11 +42,14 @@ def names_of(count: int) -> list[str]:
     return next((list(names) for names in known if len(names) == count), imagenet[:count])
 
 
-def fill_memory(model: Method) -> None:
-    """AdaPrompt+ is slowest with a full memory, and real features would take minutes to fill it."""
+def fill_memory(model: Method, features: Tensor) -> None:
+    """Stages are slowest with a full memory, and real features would take minutes to fill it.
+
+    These are scattered around real ones. Among random ones, other templates would win each time.
+    """
     if chain := model.stage_chain:
-        noise = torch.randn(chain.memory, model.backbone.dim)
-        chain.features = F.normalize(noise, dim=-1).to(chain.features)
+        near = F.normalize(features)[torch.arange(chain.memory) % len(features)]
+        chain.features = F.normalize(near + SCATTER * F.normalize(torch.randn_like(near)))
 
 
 @dataclass(frozen=True)
