@@ -39,10 +39,12 @@ def last_copies(points: Tensor) -> Tensor:
     Two encodings of one image differ in their last digits, so a few projections are compared.
     """
     axes = torch.randn(points.shape[1], 8, generator=torch.Generator().manual_seed(0))
-    rounded = (points @ axes.to(points) / COPY_TOLERANCE).round()
-    cells = rounded.unique(dim=0, return_inverse=True)[1]
+    places = points @ axes.to(points) / COPY_TOLERANCE
     rows = torch.arange(len(points), device=points.device)
-    return rows.scatter_reduce(0, cells, rows, 'amax', include_self=False)[cells]
+    for rounded in (places.round(), places.floor()):  # One grid's edge may run between two copies.
+        cells = rounded.unique(dim=0, return_inverse=True)[1]
+        rows = rows.scatter_reduce(0, cells, rows, 'amax', include_self=False)[cells]
+    return rows[rows]
 
 
 def distinct(points: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,6 +76,12 @@ def test_copies_count_once_even_if_they_were_encoded_apart(auto, features):
     torch.testing.assert_close(again.softmax(dim=-1), once.softmax(dim=-1), atol=1e-3, rtol=0)
 
 
+def test_copies_are_found_wherever_they_lie():
+    points, noise = torch.randn(2, 5000, 32, generator=torch.Generator().manual_seed(0))
+    twice = F.normalize(torch.cat([points, points * (1 + 1e-7 * noise)]))
+    assert neighbours.last_copies(twice).tolist() == [*range(5000, 10000)] * 2
+
+
 def test_a_stream_of_one_image_over_and_over_keeps_its_label(backbone, features):
     auto = build_method('auto', backbone, CLASSES, broad_templates=False)
     label = auto.predict(features[:1]).argmax()
