@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from small import TEXT, VISION, pictures, write_clip
 
 from adaprompt_plugin import AdaPromptInferencer
-from adaprompt_plugin.backbones import OpenCLIP
+from adaprompt_plugin.backbones import Backbone, OpenCLIP
 from adaprompt_plugin.backbones.int8 import Int8Linear, cpu_has_int8, quantise
 from adaprompt_plugin.backbones.merging import merge
 from adaprompt_plugin.backbones.sampled_gradient import draw
@@ -96,6 +97,59 @@ def test_the_built_tower_is_cached_and_made_again_if_damaged(wide_clip, adapromp
     assert f'{len(whole) / 1e6:.2f} MB' in adaprompt('store', '--clear').out and not path.exists()
 
 
+def test_changed_weights_do_not_reach_the_cached_tower_of_the_first(wide_clip):
+    (changed := fast(wide_clip)).clip.visual.transformer.resblocks[0].mlp.c_fc.weight.mul_(1.1)
+    changed(PIXELS)
+    after = fast(wide_clip)(PIXELS)
+    shutil.rmtree(store_root())
+    assert torch.equal(fast(wide_clip)(PIXELS), after)
+
+
+def test_smaller_images_take_the_plain_tower(wide_clip):
+    (backbone := fast(wide_clip))(PIXELS)
+    smaller = PIXELS[..., :24, :24]
+    assert torch.equal(backbone(smaller), OpenCLIP(wide_clip)(smaller))
+
+
+def test_a_backbone_may_be_moved_before_it_has_a_model():
+    assert not Backbone().to('cpu').float().fast
+
+
+def test_an_open_image_may_come_several_times(wide_clip, tmp_path):
+    Image.fromarray(pictures([1])[0]).resize((2000, 1500)).save(tmp_path / 'big.jpg')
+    inferencer = AdaPromptInferencer('zeroshot', classes=['a', 'b'], backbone=wide_clip, fast=True)
+    for _ in range(5):
+        scores = [r['pred_score'] for r in inferencer([Image.open(tmp_path / 'big.jpg')] * 4)]
+        assert scores == pytest.approx(scores[:1] * 4)
+
+
+def test_taught_state_warns_under_the_other_tower(wide_clip, tmp_path, warned):
+    taught = AdaPromptInferencer('auto', classes=['a', 'b'], backbone=wide_clip, fast=True)
+    taught.teach(PIXELS[:2], ['a', 'b'])
+    taught.save(state := tmp_path / 'state.pth')
+    for on in (True, False):
+        AdaPromptInferencer.from_state(state, fast=on)
+        assert any('was taught with --fast' in line for line in warned) != on
+
+
+def test_a_text_tower_that_strays_in_int8_stays_in_float(tmp_path, warned):
+    name = write_clip(tmp_path, text_cfg=dict(TEXT, width=256))
+    add_outliers(tmp_path, 'transformer', TEXT['layers'])
+    options = dict(classes=[f'thing {n}' for n in range(400)], backbone=name)
+    models = [AdaPromptInferencer('zeroshot', fast=on, **options).model for on in (False, True)]
+    assert torch.equal(*(model.prompts.untouched for model in models))
+    assert any('keeps the text tower in float' in line for line in warned)
+
+
+def add_outliers(folder, transformer, layers):
+    """One huge channel that no layer reads leaves the others no bits."""
+    weights = load_file(file := folder / 'open_clip_model.safetensors')
+    for block in (f'{transformer}.resblocks.{i}.' for i in range(layers)):
+        weights[block + 'ln_1.bias'][0] = 1e4
+        weights[block + 'attn.in_proj_weight'][:, 0] = 0
+    save_file(weights, file)
+
+
 def run(adaprompt, folder, config, backbone, data_root, *flags):
     data = ['--data-root', data_root, '--corruptions', 'fog', '--limit', 12]
     outcome = adaprompt('test', config, '--backbone', backbone, *data, '--work-dir', folder, *flags)
@@ -123,12 +177,7 @@ class TestCommands:
         name, config = tiny_clip, 'tent_cifar10c' if case == 'tunes it' else 'zeroshot_cifar10c'
         if case == 'stray':
             name = write_clip(tmp_path / 'clip', vision_cfg=dict(WIDE, patch_size=8))
-            weights = load_file(file := tmp_path / 'clip/open_clip_model.safetensors')
-            for block in (f'visual.transformer.resblocks.{i}.' for i in range(4)):
-                # One huge channel that no layer reads leaves the others no bits.
-                weights[block + 'ln_1.bias'][0] = 1e4
-                weights[block + 'attn.in_proj_weight'][:, 0] = 0
-            save_file(weights, file)
+            add_outliers(tmp_path / 'clip', 'visual.transformer', WIDE['layers'])
         plain, _ = run(adaprompt, tmp_path / 'plain', config, name, data_root)
         record, said = run(adaprompt, tmp_path / 'fast', config, name, data_root, '--fast')
 

@@ -106,9 +106,10 @@ class Backbone(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """Raw float32 features (..., dim) of `pixels` (..., 3, height, width)."""
         images = pixels.flatten(0, -4)
-        if self.awaits_fast_tower and len(images):
+        usual = images.shape[-2:] == tuple(to_2tuple(self.preprocess_cfg['size']))
+        if self.awaits_fast_tower and usual and len(images):
             self._choose_fast_tower(images[:CHECKED_IMAGES])
-        exact = not self.fast_tower or pixels.requires_grad or self._obstacle_to_fast()
+        exact = not (self.fast_tower and usual) or pixels.requires_grad or self._obstacle_to_fast()
         encode: Any = self.encode if exact else self.fast_tower
         features = self._in_chunks(
             lambda part: encode(self.normalize(part)), images, pixels.shape[-2:]
@@ -211,9 +212,9 @@ class Backbone(nn.Module):
             self.fast_tower = first_faithful(self.fast_towers(), self.encode, images)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = self.device
+        device = self.fast and self.device
         super()._apply(fn, recurse)
-        if self.device != device:
+        if device and self.device != device:
             self.set_fast(self.fast)
         return self
 

@@ -1,18 +1,19 @@
 """The image towers of `--fast`, and the check that one must pass. See docs/speed.md."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import UserError, first_line
-from ..files import read_tensors, store_root, write_tensors
+from ..errors import UserError
+from ..files import digest, read_tensors, store_root, write_tensors
 from ..log import info, warn
-from .fast_blocks import quantise_block, suits_int8
+from .fast_blocks import fault_of, quantise_block, suits_int8
 from .fast_vit import FastViT
 from .merging import FEWEST
 from .text import Encoder
@@ -41,7 +42,9 @@ class FastTower:
 def in_int8(vit: Any, checksum: str) -> Iterator[FastTower]:
     if not suits_int8(vit.transformer):
         return
-    path = store_root() / f'v{FORMAT}-{checksum[:16]}.tower'
+    # The weights may have been changed since the checksum was taken.
+    now = [zlib.crc32(p.detach().contiguous().numpy().data) for p in vit.transformer.parameters()]
+    path = store_root() / f'v{FORMAT}-{digest([checksum, now])}.tower'
     try:
         blocks = read_tensors(path, KIND, FORMAT)['blocks']
     except UserError:  # It is missing or damaged.
@@ -75,15 +78,9 @@ def first_faithful(towers: Iterable[FastTower], plain: Encoder, images: Tensor) 
     """The first of `towers` that runs here and gives nearly the `plain` features of `images`."""
     wanted, reason = plain(images), 'no other would be quicker for this backbone on this processor'
     for tower in towers:
-        try:
-            cosine = float(F.cosine_similarity(tower(images), wanted).mean())
-        except Exception as error:  # A compiler or a kernel may be missing in many ways.
-            problem = f'it does not run here: {first_line(error)}'
-        else:
-            if cosine >= LEAST_COSINE:
-                info(f'Fast image tower: {tower.name}.')
-                return tower
-            problem = f'its features stray on the first images (cosine {cosine:.3f})'
+        if not (problem := fault_of(partial(tower, images), wanted, LEAST_COSINE)):
+            info(f'Fast image tower: {tower.name}.')
+            return tower
         warn(f'--fast does not use the tower "{tower.name}", since {problem}.')
         reason = 'no other is left'
     warn(f'--fast keeps the plain float image tower, since {reason}.')

@@ -1,5 +1,6 @@
 """open_clip's transformer block, with int8 layers if it is given their weights."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
 
+from ..errors import first_line
 from .blocks import feed_forward
 from .int8 import Int8Linear, cpu_has_int8, quantise
 
@@ -27,6 +29,15 @@ def suits_int8(transformer: Any) -> bool:
     return (
         cpu_has_int8() and has_plain_blocks(transformer) and transformer.width >= LEAST_INT8_WIDTH
     )
+
+
+def fault_of(encode: Callable[[], Tensor], wanted: Tensor, least_cosine: float) -> str | None:
+    """Why `encode` cannot stand in for what gave the `wanted` features, if it cannot."""
+    try:
+        cosine = float(F.cosine_similarity(encode(), wanted).mean())
+    except Exception as error:  # A compiler or a kernel may be missing in many ways.
+        return f'it does not run here: {first_line(error)}'
+    return None if cosine >= least_cosine else f'its features stray (cosine {cosine:.3f})'
 
 
 def quantise_block(block: Any) -> Quantised:

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
+from ..log import warn
 from .blocks import has_hooks, norm_parameters, outputs_at
-from .fast_blocks import FastBlock, quantise_block, suits_int8
+from .fast_blocks import FastBlock, fault_of, quantise_block, suits_int8
 from .packing import FIXED, Packs, pack
 from .sampled_gradient import SAMPLE, SampledGradient
 
 CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
+CHECKED_TEXTS = 'a photo of a dog.', 'a blurry sketch of a fire truck.', 'an image of a forest.'
+LEAST_TEXT_COSINE = 0.995
 MASKED_ENCODERS = ('bert', 'roberta', 'xlm-roberta')
 
 Encoder = Callable[[Tensor], Tensor]
@@ -128,10 +131,17 @@ class TextTower:
 
     @cached_property
     def _rough_blocks(self) -> Any:
-        transformer = self.tower.transformer
-        if not suits_int8(transformer):
-            return transformer.resblocks
-        return [FastBlock(block, quantise_block(block)) for block in transformer.resblocks]
+        """In int8 if that suits the tower, and keeps the features of some plain texts."""
+        plain = self.tower.transformer.resblocks
+        if not suits_int8(self.tower.transformer):
+            return plain
+        blocks = [FastBlock(block, quantise_block(block)) for block in plain]
+        tokens = self.tokenize(CHECKED_TEXTS)
+        (packs,) = pack(tokens, torch.full_like(tokens, FIXED), self._lengths(tokens), 1024)
+        encode = partial(self._packed, packs, self.locate('')[1])
+        if problem := fault_of(partial(encode, blocks), encode(), LEAST_TEXT_COSINE):
+            warn(f'--fast keeps the text tower in float, since in int8 {problem}.')
+        return plain if problem else blocks
 
     def _exact_encoder(self, tokens: Tensor, slots: Tensor, max_tokens: int) -> Encoder:
         device = self.clip.logit_scale.device

@@ -38,6 +38,8 @@ def write_state(path: PathLike, model: Any) -> None:
     about = dict(kind=KIND, format=version, settings=model.config_settings, **_owner(model))
     if file := _prompt_file(model):
         about['prompt_source'] = file.source
+    if model.backbone.fast:
+        about['fast'] = True
     write_tensors(path, dict(about, state=state))
 
 
@@ -55,6 +57,12 @@ def load_state(path: PathLike, model: Any) -> None:
         model.loaded_state = None
         model.restart()
         raise UserError(f'{path} was adapted with other options. Use the same ones.') from error
+    taught = model.stage_chain and len(model.stage_chain.taught_features)
+    if taught and saved.get('fast', False) != model.backbone.fast:
+        warn(
+            f'{path} was taught {"without" if model.backbone.fast else "with"} --fast. Its lessons '
+            'hold, but its taught images are not recognised. Use the same flag, or teach again.'
+        )
 
 
 @torch.no_grad()

@@ -67,12 +67,16 @@ class BatchReader:
         return self._collated(batch, self.collate) if self.collate and pixels else batch
 
     def _read_all(self, rows: list[list[int]]) -> Iterable[Item | UserError]:
-        # Random views and a user's own steps may draw from the global generators.
-        if not self.needed_side or self.views > 1 or any(self.samples.steps(*row) for row in rows):
+        if not self.needed_side or not all(self._is_independent(*row) for row in rows):
             return map(self._read, rows)
         # Threads that leave these settings in any order could not restore them.
         with pillow_settings(), ThreadPoolExecutor(min(THREADS, torch.get_num_threads())) as pool:
             return list(pool.map(self._read, rows))
+
+    def _is_independent(self, index: int, row: int) -> bool:
+        """Views and a user's steps share the global generators. PIL images may share a file."""
+        is_open = isinstance(self.samples.domains[index].images[row], Image.Image)
+        return self.views == 1 and not self.samples.steps(index, row) and not is_open
 
     def _read(self, row: list[int]) -> Item | UserError:
         sample, place = self.samples.info(*row), self._place(*row)
