@@ -81,7 +81,10 @@ def test_merging_loses_no_patch_and_keeps_unlike_ones_apart(kinds, count, seed):
     fewer, new_sizes = merge(x, sizes, x, attention, count)
 
     torch.testing.assert_close(new_sizes.sum(dim=1), sizes.sum(dim=1))
-    torch.testing.assert_close(new_sizes[:, None] @ fewer, sizes[:, None] @ x, atol=1e-4, rtol=0)
+    lengths = [
+        (n * tokens.norm(dim=-1)).sum(dim=1) for n, tokens in [(sizes, x), (new_sizes, fewer)]
+    ]
+    torch.testing.assert_close(*lengths)
     if count >= kinds:
         assert (x[:, :, None] - fewer[:, None]).norm(dim=-1).amin(dim=-1).max() < 1e-4
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .fast_blocks import FastBlock, Quantised
-from .merging import merge, patches_kept
+from .merging import attention_paid, merge, patches_kept
 
 
 class FastViT:
@@ -28,8 +28,7 @@ class FastViT:
             x = block.attend(x, q, k, v, bias if k.shape[2] <= patches else None)
 
             if (count := patches_kept(patches, depth / len(self.blocks))) < x.shape[1] - 1:
-                scores = q[:, :, :1] @ k.mT / q.shape[-1] ** 0.5 + bias
-                heed, looks = scores.softmax(dim=-1).mean(dim=1)[:, 0], block.block.ln_2(x)
+                heed, looks = attention_paid(q, k, bias), block.block.ln_2(x)
                 rest, rest_sizes = merge(*(t[:, 1:] for t in (x, sizes, looks, heed)), count)
                 x, sizes = torch.cat([x[:, :1], rest], 1), torch.cat([sizes[:, :1], rest_sizes], 1)
             x = block.transform(x)

@@ -1,7 +1,7 @@
 """Fewer tokens in a ViT's later blocks, after Bolya et al., "Token Merging" (ICLR 2023).
 
 In CLIP, merging in the first half of the tower moves the features several times as far as merging
-in the second, where the class token's attention tells which patches matter.
+in the second, where attention tells which patches matter.
 """
 
 import numpy as np
@@ -12,11 +12,18 @@ from torch import Tensor
 # The share of the patches that is left at each depth, in twelfths of the tower.
 SHARES = {5: 1.0, 6: 0.7, 7: 0.55, 8: 0.4, 9: 0.3, 10: 0.25}
 FEWEST = 49  # ViT-B/32 has no more, and would lose too much for the time that it saved.
+ASKING = 8  # One token in so many is asked which others it attends to.
 
 
 def patches_kept(patches: int, depth: float) -> int:
     share = np.interp(12 * depth, list(SHARES), list(SHARES.values()))
     return min(patches, max(FEWEST, round(share * patches)))
+
+
+def attention_paid(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
+    """To each token (batch, tokens): half of it the class token's, and half a sample of all's."""
+    paid = (q[:, :, ::ASKING] @ k.mT / q.shape[-1] ** 0.5 + bias).softmax(dim=-1).mean(dim=1)
+    return (paid[:, 0] + paid.mean(dim=1)) / 2
 
 
 def merge(
@@ -27,7 +34,7 @@ def merge(
     Args:
         x, looks: (batch, patches, width). Likeness is judged on the second.
         sizes, attention: (batch, patches). How many patches a token stands for, and how much
-            the class token heeds it.
+            it is heeded.
     """
     looks = F.normalize(looks - looks.mean(dim=1, keepdim=True), dim=-1)
     likeness = looks @ looks.mT
@@ -39,4 +46,6 @@ def merge(
     homes.scatter_(1, kept, torch.arange(count, device=x.device).expand_as(kept))
     members = F.one_hot(homes, count).mT * sizes[:, None]
     sizes = members.sum(dim=-1)
-    return members / sizes[..., None] @ x, sizes
+    # The mean of unlike tokens is shorter than they are, and would be overwritten too easily.
+    lengths = members @ x.norm(dim=-1, keepdim=True) / sizes[..., None]
+    return lengths * F.normalize(members @ x, dim=-1), sizes
