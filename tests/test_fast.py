@@ -18,7 +18,6 @@ from small import TEXT, VISION, pictures, write_clip
 from adaprompt_plugin import AdaPromptInferencer
 from adaprompt_plugin.backbones import Backbone, OpenCLIP
 from adaprompt_plugin.backbones.int8 import Int8Linear, cpu_has_int8, quantise
-from adaprompt_plugin.backbones.merging import merge
 from adaprompt_plugin.backbones.sampled_gradient import draw
 from adaprompt_plugin.datasets.images import read_image
 from adaprompt_plugin.datasets.wordnet import class_names
@@ -26,7 +25,7 @@ from adaprompt_plugin.files import store_root
 
 pytestmark = pytest.mark.skipif(not cpu_has_int8(), reason='the int8 kernels are for x86')
 WIDE = dict(VISION, patch_size=4, width=256, head_width=64, layers=4)
-INT8 = 'int8 on oneDNN, merged tokens'
+INT8 = 'int8 on oneDNN'
 PIXELS = torch.from_numpy(pictures(np.arange(11))).permute(0, 3, 1, 2)
 
 
@@ -70,23 +69,6 @@ def test_an_int8_layer_survives_outlying_tokens_and_the_largest_products(floor, 
 
     assert ((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.03
     torch.testing.assert_close(ours[:, 0], exact[:, 0], atol=1e-4, rtol=1e-5)
-
-
-@settings(max_examples=30, deadline=None, derandomize=True)
-@given(st.integers(1, 12), st.integers(1, 12), st.integers(0, 99))
-def test_merging_loses_no_patch_and_keeps_unlike_ones_apart(kinds, count, seed):
-    generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(2, kinds, 16, generator=generator)[:, torch.arange(12) % kinds]
-    sizes, attention = 1 + torch.rand(2, 2, 12, generator=generator)
-    fewer, new_sizes = merge(x, sizes, x, attention, count)
-
-    torch.testing.assert_close(new_sizes.sum(dim=1), sizes.sum(dim=1))
-    lengths = [
-        (n * tokens.norm(dim=-1)).sum(dim=1) for n, tokens in [(sizes, x), (new_sizes, fewer)]
-    ]
-    torch.testing.assert_close(*lengths)
-    if count >= kinds:
-        assert (x[:, :, None] - fewer[:, None]).norm(dim=-1).amin(dim=-1).max() < 1e-4
 
 
 def test_the_built_tower_is_cached_and_made_again_if_damaged(wide_clip, adaprompt):
@@ -267,8 +249,8 @@ def test_a_sample_has_the_large_rows_and_stands_for_the_sum(seed, spread):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(('name', 'tower'), [('ViT-B-32', 'int8 on oneDNN'), ('ViT-B-16', INT8)])
-def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name, tower):
+@pytest.mark.parametrize('name', ['ViT-B-32', 'ViT-B-16'])
+def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name):
     paths = np.load(yardstick.parent / 'real/features/caltech101.npz')['paths'][:16]
     backbone = OpenCLIP(name, 'openai')
     images = [np.array(backbone.fit(read_image(yardstick.parent / 'real' / p))) for p in paths]
@@ -276,6 +258,6 @@ def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name, towe
     backbone.set_fast(True)
     features = backbone.features(pixels)
 
-    assert backbone.speed_settings == dict(fast=tower)
-    assert (features * plain).sum(dim=-1).mean() > 0.985
+    assert backbone.speed_settings == dict(fast=INT8)
+    assert (features * plain).sum(dim=-1).mean() > 0.995
     torch.testing.assert_close(backbone.features(pixels[5:6]), features[5:6], atol=1e-5, rtol=0)

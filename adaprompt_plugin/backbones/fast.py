@@ -13,13 +13,11 @@ from torch import Tensor
 from ..errors import UserError
 from ..files import digest, read_tensors, store_root, write_tensors
 from ..log import info, warn
-from .fast_blocks import fault_of, quantise_block, suits_int8
-from .fast_vit import FastViT
-from .merging import FEWEST
+from .int8_blocks import Int8Block, fault_of, quantise_block, suits_int8
 from .text import Encoder
 
 CHECKED_IMAGES = 4
-LEAST_COSINE = 0.97  # To the plain features, in the mean. With OpenAI's weights it is about 0.99.
+LEAST_COSINE = 0.97  # To the plain features, in the mean. With OpenAI's weights it is over 0.99.
 KIND, FORMAT = 'int8 tower', 1
 
 
@@ -51,8 +49,17 @@ def in_int8(vit: Any, checksum: str) -> Iterator[FastTower]:
         blocks = list(map(quantise_block, vit.transformer.resblocks))
         with suppress(UserError):  # A cache that cannot be written costs only time.
             write_tensors(path, dict(kind=KIND, format=FORMAT, blocks=blocks))
-    name = 'int8 on oneDNN' + (', merged tokens' if _merges(vit) else '')
-    yield FastTower(name, FastViT(vit, blocks), torch.int8)
+    pairs = zip(vit.transformer.resblocks, blocks, strict=True)
+    layers = [Int8Block(block, own, first_only=own is blocks[-1]) for block, own in pairs]
+    yield FastTower('int8 on oneDNN', partial(_encode, vit, layers), torch.int8)
+
+
+def _encode(vit: Any, blocks: list[Int8Block], images: Tensor) -> Tensor:
+    x = vit._embeds(images)
+    for block in blocks:
+        x = block(x)
+    pooled = vit.ln_post(x[:, 0])
+    return pooled if vit.proj is None else pooled @ vit.proj
 
 
 def half_precision(
@@ -63,15 +70,6 @@ def half_precision(
         if device.type == 'cuda':
             yield FastTower(f'{name}, compiled', torch.compile(encode, dynamic=True), dtype)
         yield FastTower(name, encode, dtype)
-
-
-def merged(vit: Any) -> Iterator[FastTower]:
-    if _merges(vit):
-        yield FastTower('float32, merged tokens', FastViT(vit))
-
-
-def _merges(vit: Any) -> bool:
-    return vit.grid_size[0] * vit.grid_size[1] > FEWEST
 
 
 def first_faithful(towers: Iterable[FastTower], plain: Encoder, images: Tensor) -> FastTower | None:

@@ -18,8 +18,7 @@ from ..errors import UserError
 from ..registry import MODELS
 from .base import Backbone, Split, cut
 from .blocks import first_outputs, has_hooks, outputs_at
-from .fast import FastTower, in_int8, merged
-from .fast_blocks import has_plain_blocks
+from .fast import FastTower, in_int8
 from .weights import HUB, Weights
 
 
@@ -67,12 +66,9 @@ class OpenCLIP(Backbone):
     def fast_towers(self) -> Iterator[FastTower]:
         tower = self.clip.visual
         plain = type(self.clip) in (CLIP, CustomTextCLIP) and type(self).encode is OpenCLIP.encode
-        rebuilt = plain and reads_class_token(tower) and has_plain_blocks(tower.transformer)
-        if rebuilt and self.device.type == 'cpu':
+        if plain and reads_class_token(tower) and self.device.type == 'cpu':
             yield from in_int8(tower, self.identity['sha256'])
         yield from super().fast_towers()
-        if rebuilt and self.device.type == 'cpu':
-            yield from merged(tower)
 
     def split(self, blocks: int) -> Split:
         tower = self.clip.visual

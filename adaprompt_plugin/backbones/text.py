@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..errors import UserError
 from ..log import warn
 from .blocks import has_hooks, norm_parameters, outputs_at
-from .fast_blocks import FastBlock, fault_of, quantise_block, suits_int8
+from .int8_blocks import Int8Block, fault_of, quantise_block, suits_int8
 from .packing import FIXED, Packs, pack
 from .sampled_gradient import SAMPLE, SampledGradient
 
@@ -135,7 +135,7 @@ class TextTower:
         plain = self.tower.transformer.resblocks
         if not suits_int8(self.tower.transformer):
             return plain
-        blocks = [FastBlock(block, quantise_block(block)) for block in plain]
+        blocks = [Int8Block(block, quantise_block(block)) for block in plain]
         tokens = self.tokenize(CHECKED_TEXTS)
         (packs,) = pack(tokens, torch.full_like(tokens, FIXED), self._lengths(tokens), 1024)
         encode = partial(self._packed, packs, self.locate('')[1])

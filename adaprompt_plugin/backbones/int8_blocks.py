@@ -1,7 +1,6 @@
-"""open_clip's transformer block, with int8 layers if it is given their weights."""
+"""open_clip's transformer block with int8 layers."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -18,17 +17,12 @@ LEAST_INT8_WIDTH = 256  # In a narrower tower, making the integers takes longer 
 Quantised = dict[str, tuple[Tensor, Tensor]]  # By the name of the layer.
 
 
-def has_plain_blocks(transformer: Any) -> bool:
-    return all(
+def suits_int8(transformer: Any) -> bool:
+    plain = all(
         type(block) is ResidualAttentionBlock and type(block.mlp.gelu) in (QuickGELU, nn.GELU)
         for block in transformer.resblocks
     )
-
-
-def suits_int8(transformer: Any) -> bool:
-    return (
-        cpu_has_int8() and has_plain_blocks(transformer) and transformer.width >= LEAST_INT8_WIDTH
-    )
+    return plain and cpu_has_int8() and transformer.width >= LEAST_INT8_WIDTH
 
 
 def fault_of(encode: Callable[[], Tensor], wanted: Tensor, least_cosine: float) -> str | None:
@@ -50,29 +44,23 @@ def _linear_layers(block: Any) -> dict[str, tuple[Tensor, Tensor]]:
     return dict(layers, qkv=(block.attn.in_proj_weight, block.attn.in_proj_bias))
 
 
-class FastBlock:
-    """In three steps, so that tokens can be dropped or merged between them."""
+class Int8Block:
+    """With `first_only`, it gives the first token's output alone."""
 
-    def __init__(self, block: Any, quantised: Quantised | None) -> None:
-        self.block, self.gelu = block, block.mlp.gelu
+    def __init__(self, block: Any, quantised: Quantised, first_only: bool = False) -> None:
+        self.block, self.gelu, self.first_only = block, block.mlp.gelu, first_only
         self.out, self.c_fc, self.c_proj, self.qkv = (
             Int8Linear(weight, bias, *quantised[name], LEAST_GELU if name == 'c_proj' else None)
-            if quantised
-            else partial(F.linear, weight=weight, bias=bias)
             for name, (weight, bias) in _linear_layers(block).items()
         )
 
-    def __call__(self, x: Tensor, attn_mask: Tensor) -> Tensor:
-        return self.transform(self.attend(x, *self.heads(x), attn_mask.unflatten(0, (len(x), -1))))
-
-    def heads(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each (batch, heads, tokens, width)."""
-        joined = self.qkv(self.block.ln_1(x)).unflatten(-1, (3, self.block.attn.num_heads, -1))
-        return joined.permute(2, 0, 3, 1, 4).unbind()
-
-    def attend(self, x: Tensor, *heads_and_mask: Any) -> Tensor:
-        attended = F.scaled_dot_product_attention(*heads_and_mask).transpose(1, 2).flatten(2)
-        return x + self.block.ls_1(self.out(attended))
-
-    def transform(self, x: Tensor) -> Tensor:
-        return x + self.block.ls_2(feed_forward(self, self.block.ln_2(x)))
+    def __call__(self, x: Tensor, attn_mask: Tensor | None = None) -> Tensor:
+        block = self.block
+        heads = self.qkv(block.ln_1(x)).unflatten(-1, (3, block.attn.num_heads, -1))
+        q, k, v = heads.permute(2, 0, 3, 1, 4)
+        if self.first_only:
+            x, q = x[:, :1], q[:, :, :1]
+        mask = None if attn_mask is None else attn_mask.unflatten(0, (len(x), -1))
+        attended = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        x = x + block.ls_1(self.out(attended))
+        return x + block.ls_2(feed_forward(self, block.ln_2(x)))
