@@ -24,9 +24,8 @@ LEAST_TEXT_COSINE = 0.995
 MASKED_ENCODERS = ('bert', 'roberta', 'xlm-roberta')
 
 Encoder = Callable[[Tensor], Tensor]
-Pieces = list[
-    tuple[Callable[..., Tensor], int]
-]  # Each encodes some of the texts, in so many tokens.
+# Each encodes some of the texts, in so many tokens.
+Pieces = list[tuple[Callable[..., Tensor], int]]
 
 
 class TextTower:
