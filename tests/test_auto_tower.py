@@ -108,6 +108,14 @@ def test_the_least_budget_for_full_size_buys_the_filter_alone(make):
     assert model.findings()['tower']['filter'] and model.settled and is_untouched(model)
 
 
+def test_fits_grow_rare_once_the_tower_stands_still(make):
+    pixels = as_pixels(pictures(np.arange(2560) % 10))
+    play(model := make(budget=1.025), pixels[:2048])
+    before = model.updates
+    play(model, pixels[2048:])
+    assert 2 <= model.updates - before <= 3  # Of eight batches.
+
+
 def test_tuning_that_does_harm_is_taken_back(make, monkeypatch):
     monkeypatch.setattr(self_training, 'RATE', 5.0)
     monkeypatch.setattr(self_training, 'CHECK_EVERY', 32)

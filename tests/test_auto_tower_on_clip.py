@@ -18,7 +18,7 @@ def test_its_cheap_setting_wins_back_most_of_what_impulse_noise_costs(yardstick)
     images = maker['corrupt'](clean['images'][:96], maker['impulse_noise'], 5)
     backbone = dict(type='OpenCLIP', name='ViT-B-32-quickgelu', pretrained='openai')
     model = build_method(
-        'auto_tower', backbone, clean['classes'], budget=0.56, broad_templates=False
+        'auto_tower', backbone, clean['classes'], budget=0.4, broad_templates=False
     )
     batches = torch.from_numpy(images).permute(0, 3, 1, 2).split(64)
     samples = [sample for batch in batches for sample in model.test_step(dict(inputs=batch))]
@@ -28,5 +28,5 @@ def test_its_cheap_setting_wins_back_most_of_what_impulse_noise_costs(yardstick)
     )
     assert after > before + 0.25
     assert (
-        model.findings()['tower'].items() >= dict(filter='despeckle', side=160, tuned_on=32).items()
+        model.findings()['tower'].items() >= dict(filter='despeckle', side=128, tuned_on=32).items()
     )

@@ -30,11 +30,13 @@ from adaprompt_plugin.registry import MODELS
 BACKBONES = dict(b32='ViT-B-32-quickgelu', b16='ViT-B-16-quickgelu', rn50='RN50-quickgelu')
 DESIGN = 'gaussian_noise', 'impulse_noise', 'motion_blur', 'fog', 'jpeg_compression'
 SETS = 'eurosat', 'dtd_72px', 'caltech101', 'pacs_sketch'
+BATCH = 64
+ZERO_SHOT_EVERY = 4  # It does the same work on each batch, so a few tell its time.
 METHODS: dict[str, tuple[str, dict[str, Any]]] = dict(
     zeroshot=('zeroshot', {}),
     auto=('auto', {}),
     auto_tower=('auto_tower', {}),
-    cheapest=('auto_tower', dict(budget=0.56)),
+    cheapest=('auto_tower', dict(budget=0.4)),
     filter_only=('auto_tower', dict(budget=1.025)),
     mint=('mint', {}),
     filtered_mint=('mint', {}),
@@ -80,6 +82,27 @@ class Bench:
         table = pd.DataFrame(rows)
         return table.assign(mean=table.mean(axis=1)).T
 
+    def timing(self, streams: Sequence[Stream], methods: Sequence[str]) -> pd.DataFrame:
+        """The methods take turns at each batch, so that a busy machine slows them alike."""
+        [stream] = streams
+        images, labels, classes = self._images(stream)
+        models = {name: self._model(name, classes) for name in self.args.methods or methods}
+        plain, rows = self._model('zeroshot', classes), []
+        for index, batch in enumerate(self._batches(images, plain, BATCH)):
+            turns = models if index % ZERO_SHOT_EVERY else dict(models, zeroshot=plain)
+            for name, model in turns.items():
+                started = time.process_time()
+                predicted = model.step(model.prepare(batch)).argmax(dim=-1).numpy()
+                seconds = time.process_time() - started
+                right = np.sum(predicted == labels[index * BATCH :][:BATCH])
+                rows.append(dict(method=name, seconds=seconds, right=right, images=len(batch)))
+        for name, model in models.items():
+            print(name, model.findings().get('tower', ''))
+        sums = pd.DataFrame(rows).groupby('method').sum()
+        each = sums.div(sums.images, axis='index')
+        ratio = each.seconds / each.seconds['zeroshot']
+        return pd.DataFrame(dict(ms=1000 * each.seconds, ratio=ratio, accuracy=100 * each.right))
+
     def result(self, stream: Stream, name: str) -> dict[str, Any]:
         path = self.args.cache / f'{self.args.backbone}_{self.count}_{"_".join(stream)}_{name}.json'
         if not path.exists():
@@ -89,25 +112,23 @@ class Bench:
     def _play(self, stream: Stream, name: str) -> dict[str, Any]:
         images, labels, classes = self._images(stream)
         model = self._model(name, classes)
-        batches = self._batches(images, model, 20 if 'mint' in name else 64)
+        batches = self._batches(images, model, 20 if 'mint' in name else BATCH)
         if name == 'filtered_mint' and (
             kind := self.result(stream, 'auto_tower')['tower']['filter']
         ):
             batches = (at_height(32, FILTERS[kind], b.float()).round().byte() for b in batches)
-        started = time.process_time()
         inputs = batches if model.tunes_image_tower else self.features(stream)
         predicted = torch.cat([model.step(batch).argmax(dim=-1) for batch in inputs]).numpy()
-        seconds, accuracy = time.process_time() - started, 100 * np.mean(predicted == labels)
-        return dict(model.findings(), accuracy=round(accuracy, 2), seconds=seconds)
+        return dict(model.findings(), accuracy=round(100 * np.mean(predicted == labels), 2))
 
     def _features(self, stream: Stream) -> list[Tensor]:
         images, _, classes = self._images(stream)
         model = self._model('zeroshot', classes)
-        return [model.prepare(batch) for batch in self._batches(images, model, 64)]
+        return [model.prepare(batch) for batch in self._batches(images, model, BATCH)]
 
     def _model(self, name: str, classes: Sequence[str]) -> Method:
         config, options = METHODS[name]
-        backbone = OpenCLIP(BACKBONES[self.args.backbone], 'openai', chunk_size=32)
+        backbone = OpenCLIP(BACKBONES[self.args.backbone], 'openai')
         model = MODELS.build(
             dict(read_config(config, '_base_/methods').model, backbone=backbone, **options)
         )
@@ -155,6 +176,7 @@ TABLES = dict(
     ),
     photos=([Stream('caltech101', shift) for shift in SPOILERS], OURS),
     continual=([Stream('cifar10', 'continual')], OURS),
+    time=([Stream('cifar10', 'gaussian_noise')], ['auto_tower', 'cheapest']),
 )
 
 
@@ -170,7 +192,9 @@ def main() -> None:
     parser.add_argument('--amp', action='store_true')
     parser.add_argument('--cache', type=Path, default=Path('work_dirs/tower_figures'))
     args = parser.parse_args()
-    print(Bench(args).table(*TABLES[args.table]).round(1).to_string())
+    bench = Bench(args)
+    measure = bench.timing if args.table == 'time' else bench.table
+    print(measure(*TABLES[args.table]).round(2).to_string())
 
 
 if __name__ == '__main__':

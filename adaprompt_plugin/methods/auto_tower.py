@@ -52,7 +52,7 @@ class AutoTower(Auto):
     def __init__(
         self,
         backbone: Cfg,
-        budget: float = 1.18,
+        budget: float = 1.16,
         stages: Sequence[Cfg] = STAGES,
         **kwargs: Any,
     ) -> None:
@@ -97,6 +97,10 @@ class AutoTower(Auto):
             with torch.no_grad():
                 features = self._encode(images, self.filter)
         return super()._step(features)
+
+    def _fits_sparingly(self) -> bool:
+        """Once the tower stands still, a fit for each batch costs a tenth more and adds little."""
+        return super()._fits_sparingly() or self.course.outcome is not None
 
     def _predict(self, pixels: Tensor) -> Tensor:
         return super()._predict(self.plain_view(pixels))

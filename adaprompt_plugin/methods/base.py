@@ -285,9 +285,12 @@ class Method(StreamModel):
         taught = self.stage_chain.taught_features if self.stage_chain else features[:0]
         return teaching.most_worth_a_label(features, text_logits, logits, taught, count)
 
+    def _fits_sparingly(self) -> bool:
+        return self.backbone.fast
+
     def _step(self, inputs: Tensor) -> Tensor:
         if self.stage_chain:
-            self.stage_chain.sparing = self.backbone.fast
+            self.stage_chain.sparing = self._fits_sparingly()
         if not (chain := self.stage_chain) or self.calls_its_stages:
             return self.adapt_and_classify(inputs)
         with torch.no_grad():

@@ -14,7 +14,7 @@ from .base import Pool, Stage
 from .taught_labels import TaughtLabels
 
 FEWEST = 8  # Images between two fits, at the start of a stream.
-RENEWED = 16  # Under `--fast`, a fit waits until one in so many of the images in memory is new.
+RENEWED = 16  # When sparing, a fit waits until one in so many of the images in memory is new.
 
 
 class StageChain:

@@ -2,5 +2,5 @@
 model = dict(
     type='AutoTower',
     prompts=dict(type='PromptEnsemble', templates=['a photo of a {}.']),
-    budget=1.18,
+    budget=1.16,
 )
