@@ -1,6 +1,7 @@
 """The device that a run takes: which, why, how exact, and how much of its memory was used."""
 
 import ctypes
+import multiprocessing
 import os
 import resource
 import sys
@@ -41,6 +42,8 @@ def _why_no_gpu() -> str:
         return f'CUDA_VISIBLE_DEVICES={visible!r} hides them all'
     if not torch.backends.cuda.is_built():
         return f'torch {torch.__version__} was built without CUDA'
+    if multiprocessing.parent_process():  # In a forked worker, torch would blame the fork.
+        return 'torch finds none'
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:  # Such as a driver too old for this torch.

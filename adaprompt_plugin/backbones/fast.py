@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -37,12 +37,12 @@ class FastTower:
             return self.encode(images).float()
 
 
-def in_int8(vit: Any, checksum: str) -> Iterator[FastTower]:
+def in_int8(vit: Any) -> Iterator[FastTower]:
     if not suits_int8(vit.transformer):
         return
-    # The weights may have been changed since the checksum was taken.
-    now = [zlib.crc32(p.detach().contiguous().numpy().data) for p in vit.transformer.parameters()]
-    path = store_root() / f'v{FORMAT}-{digest([checksum, now])}.tower'
+    # Not the backbone's checksum, since the weights may have been changed after it was taken.
+    crcs = [zlib.crc32(p.detach().contiguous().numpy().data) for p in vit.transformer.parameters()]
+    path = store_root() / f'v{FORMAT}-{digest(crcs)}.tower'
     try:
         blocks = read_tensors(path, KIND, FORMAT)['blocks']
     except UserError:  # It is missing or damaged.
@@ -74,9 +74,10 @@ def half_precision(
 
 def first_faithful(towers: Iterable[FastTower], plain: Encoder, images: Tensor) -> FastTower | None:
     """The first of `towers` that runs here and gives nearly the `plain` features of `images`."""
-    wanted, reason = plain(images), 'no other would be quicker for this backbone on this processor'
+    wanted = cache(partial(plain, images))
+    reason = 'no other would be quicker for this backbone on this processor'
     for tower in towers:
-        if not (problem := fault_of(partial(tower, images), wanted, LEAST_COSINE)):
+        if not (problem := fault_of(partial(tower, images), wanted(), LEAST_COSINE)):
             info(f'Fast image tower: {tower.name}.')
             return tower
         warn(f'--fast does not use the tower "{tower.name}", since {problem}.')

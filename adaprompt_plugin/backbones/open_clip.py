@@ -67,7 +67,7 @@ class OpenCLIP(Backbone):
         tower = self.clip.visual
         plain = type(self.clip) in (CLIP, CustomTextCLIP) and type(self).encode is OpenCLIP.encode
         if plain and reads_class_token(tower) and self.device.type == 'cpu':
-            yield from in_int8(tower, self.identity['sha256'])
+            yield from in_int8(tower)
         yield from super().fast_towers()
 
     def split(self, blocks: int) -> Split:

@@ -138,7 +138,7 @@ def time_rounds(
     lead_in = GPU_LEAD_IN if on_gpu else 0
     # Stored features go by so fast that a round needs more of them.
     own = max(batches, 50) if workload.stored else batches
-    if workload.fast and workload.config(1, '').model.get('stages'):
+    if workload.fast and {'stages', 'memory'} & set(workload.config(1, '').model):
         own = max(own, 4)  # They are fitted on every fourth batch, and each round must have a fit.
     stopwatch = Stopwatch(rounds, own, lead_in, chunks, batches * BATCH, peer)
     with tempfile.TemporaryDirectory() as folder:
