@@ -179,6 +179,8 @@ def test_the_notice_says_why_a_gpu_was_passed_over(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, 'is_built', lambda: True)
     monkeypatch.setattr(torch.cuda, 'init', too_old)
     assert device_notice(cpu).endswith('is too old (found 11040).')
+    monkeypatch.setattr('multiprocessing.parent_process', object)
+    assert device_notice(cpu).endswith('since torch finds none.')
 
 
 def test_float32_on_a_gpu_is_not_tf32_and_the_callers_choice_comes_back(monkeypatch):
