@@ -114,7 +114,7 @@ class Bench:
         model = self._model(name, classes)
         batches = self._batches(images, model, 20 if 'mint' in name else BATCH)
         if name == 'filtered_mint' and (
-            kind := self.result(stream, 'auto_tower')['tower']['filter']
+            kind := self.result(stream, 'filter_only')['tower']['filter']
         ):
             batches = (at_height(32, FILTERS[kind], b.float()).round().byte() for b in batches)
         inputs = batches if model.tunes_image_tower else self.features(stream)
