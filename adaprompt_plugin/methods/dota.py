@@ -19,7 +19,7 @@ class DOTA(Method):
         rho, eta: The discriminant's weight for each image of a mean class, and the most of it.
     """
 
-    remembered = ('counts', 'means', 'scatters', 'precision')
+    remembered = ('counts', 'means', 'scatters', 'weights')
     saved_options = ('eta', 'rho')
 
     def __init__(
@@ -41,7 +41,7 @@ class DOTA(Method):
         self.counts = torch.ones_like(self.means[:, 0])
         self.identity = torch.eye(self.backbone.dim, device=self.means.device)
         self.scatters = self.sigma * self.identity.repeat(len(self.classes), 1, 1)
-        self.precision = self.identity / self.sigma
+        self.weights = self.means / self.sigma
 
     def adapt_and_classify(self, features: Tensor) -> Tensor:
         logits = []
@@ -57,11 +57,12 @@ class DOTA(Method):
         self.counts += shares
         self.means += (shares / self.counts)[:, None] * deviations
         covariance = torch.tensordot(1 / self.counts, self.scatters, dims=1) / len(self.counts)
-        self.precision = torch.linalg.inv_ex(covariance.lerp(self.identity, self.eps)).inverse
+        # The means times the precision. Solving for them takes a third of an inverse's time.
+        shrunk = covariance.lerp(self.identity, self.eps)
+        self.weights = torch.linalg.solve_ex(shrunk, self.means.T).result.T
         self.updates += 1
 
     def classify(self, features: Tensor) -> Tensor:
-        weighted = self.means @ self.precision
-        likelihood = features @ weighted.T - (weighted * self.means).sum(dim=-1) / 2
+        likelihood = features @ self.weights.T - (self.weights * self.means).sum(dim=-1) / 2
         weight = (self.rho * self.counts.mean()).clamp(max=self.eta)
         return self.zero_shot(features) + weight * likelihood
