@@ -74,7 +74,7 @@ class Bench:
 
     def table(self, streams: Sequence[Stream], methods: Sequence[str]) -> pd.DataFrame:
         rows = {}
-        for stream in (s for s in streams if not self.args.only or set(s) & set(self.args.only)):
+        for stream in streams:
             results = {name: self.result(stream, name) for name in self.args.methods or methods}
             row = {name: result['accuracy'] for name, result in results.items()}
             print(*stream, row, results.get('auto_tower', {}).get('tower', ''), flush=True)
@@ -192,9 +192,12 @@ def main() -> None:
     parser.add_argument('--amp', action='store_true')
     parser.add_argument('--cache', type=Path, default=Path('work_dirs/tower_figures'))
     args = parser.parse_args()
+    streams, methods = TABLES[args.table]
+    if not (streams := [s for s in streams if not args.only or set(s) & set(args.only)]):
+        parser.error(f'The table {args.table} has none of these streams. Check --only.')
     bench = Bench(args)
     measure = bench.timing if args.table == 'time' else bench.table
-    print(measure(*TABLES[args.table]).round(2).to_string())
+    print(measure(streams, methods).round(2).to_string())
 
 
 if __name__ == '__main__':
