@@ -14,9 +14,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from small import TEXT, VISION, pictures, write_clip
+from torchvision.transforms.functional import pil_to_tensor
 
 from adaprompt_plugin import AdaPromptInferencer
 from adaprompt_plugin.backbones import Backbone, OpenCLIP
+from adaprompt_plugin.backbones.amx import cpu_has_amx
 from adaprompt_plugin.backbones.int8 import Int8Linear, cpu_has_int8, quantise
 from adaprompt_plugin.backbones.sampled_gradient import draw
 from adaprompt_plugin.datasets.images import read_image
@@ -25,13 +27,22 @@ from adaprompt_plugin.files import store_root
 
 pytestmark = pytest.mark.skipif(not cpu_has_int8(), reason='the int8 kernels are for x86')
 WIDE = dict(VISION, patch_size=4, width=256, head_width=64, layers=4)
-INT8 = 'int8 on oneDNN'
+INT8, AMX = 'int8 on oneDNN', 'bfloat16 on AMX'
+HAS_AMX = 'adaprompt_plugin.backbones.quick_blocks.cpu_has_amx'
 PIXELS = torch.from_numpy(pictures(np.arange(11))).permute(0, 3, 1, 2)
 
 
 @pytest.fixture(autouse=True)
 def on_a_plain_cpu(monkeypatch):
     monkeypatch.setattr('adaprompt_plugin.backbones.base.cpu_has_bfloat16', lambda: False)
+    monkeypatch.setattr(HAS_AMX, lambda: False)
+
+
+@pytest.fixture
+def on_amx(monkeypatch):
+    if not cpu_has_amx():
+        pytest.skip('this processor has no AMX')
+    monkeypatch.setattr(HAS_AMX, cpu_has_amx)
 
 
 @pytest.fixture(scope='module')
@@ -54,6 +65,21 @@ def test_features_are_near_the_plain_ones_in_any_batch_and_in_a_copy(wide_clip):
     torch.testing.assert_close(alone, features[:3], atol=1e-5, rtol=0)
     backbone.set_fast(False)
     assert torch.equal(backbone.features(PIXELS), plain)
+
+
+@pytest.mark.parametrize('quick_gelu', [False, True])
+def test_amx_runs_both_towers_in_bfloat16(on_amx, tmp_path, quick_gelu):
+    name = write_clip(
+        tmp_path, vision_cfg=WIDE, text_cfg=dict(TEXT, width=256), quick_gelu=quick_gelu
+    )
+    options = dict(classes=[f'thing {n}' for n in range(400)], backbone=name, device='cpu')
+    plain, quick = (AdaPromptInferencer('zeroshot', fast=f, **options).model for f in (False, True))
+    features = quick.backbone.features(PIXELS)
+
+    assert quick.backbone.speed_settings == dict(fast=AMX)
+    assert torch.equal(copy.deepcopy(quick.backbone).features(PIXELS), features)
+    assert 0 < (features - plain.backbone.features(PIXELS)).norm(dim=-1).max() < 0.03
+    assert 0 < (quick.prompts.untouched - plain.prompts.untouched).norm(dim=-1).max() < 0.03
 
 
 @pytest.mark.parametrize('floor', [None, -0.17])
@@ -261,3 +287,15 @@ def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name):
     assert backbone.speed_settings == dict(fast=INT8)
     assert (features * plain).sum(dim=-1).mean() > 0.995
     torch.testing.assert_close(backbone.features(pixels[5:6]), features[5:6], atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_on_clip_amx_keeps_the_features_too(on_amx, yardstick):
+    backbone = OpenCLIP('ViT-B-32', 'openai')
+    paths = sorted(yardstick.parent.glob('real/pacs/photo/dog/*'))[:16]
+    pixels = torch.stack([pil_to_tensor(backbone.fit(read_image(path))) for path in paths])
+    plain = backbone.features(pixels)
+    backbone.set_fast(True)
+
+    assert (backbone.features(pixels) * plain).sum(dim=-1).min() > 0.998
+    assert backbone.speed_settings == dict(fast=AMX)

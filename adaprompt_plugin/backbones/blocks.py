@@ -59,3 +59,7 @@ def feed_forward(mlp: Any, x: Tensor) -> Tensor:
     # x sigmoid(ax) is silu(ax) / a. Written so, it makes no copy of the widest activations.
     hidden = mlp.c_fc(x).mul_(QUICK_GELU_SLOPE)
     return mlp.c_proj(F.silu(hidden, inplace=not hidden.requires_grad).div_(QUICK_GELU_SLOPE))
+
+
+def projected(vit: Any, pooled: Tensor) -> Tensor:
+    return pooled if vit.proj is None else pooled @ vit.proj

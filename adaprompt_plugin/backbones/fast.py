@@ -13,7 +13,8 @@ from torch import Tensor
 from ..errors import UserError
 from ..files import digest, read_tensors, store_root, write_tensors
 from ..log import info, warn
-from .int8_blocks import Int8Block, fault_of, quantise_block, suits_int8
+from .blocks import projected
+from .quick_blocks import Quantised, QuickBlock, fault_of, quantise_block, quick_types
 from .text import Encoder
 
 CHECKED_IMAGES = 4
@@ -37,29 +38,33 @@ class FastTower:
             return self.encode(images).float()
 
 
-def in_int8(vit: Any) -> Iterator[FastTower]:
-    if not suits_int8(vit.transformer):
-        return
+def on_quick_layers(vit: Any) -> Iterator[FastTower]:
+    for dtype in quick_types(vit.transformer):
+        plain = vit.transformer.resblocks
+        if dtype is torch.bfloat16:
+            name, blocks = 'bfloat16 on AMX', map(QuickBlock.in_bfloat16, plain)
+        else:
+            name, blocks = 'int8 on oneDNN', map(QuickBlock.in_int8, plain, _quantised(plain))
+        yield FastTower(name, partial(_encode, vit, list(blocks)), dtype)
+
+
+def _quantised(blocks: Any) -> list[Quantised]:
     # Not the backbone's checksum, since the weights may have been changed after it was taken.
-    crcs = [zlib.crc32(p.detach().contiguous().numpy().data) for p in vit.transformer.parameters()]
+    crcs = [zlib.crc32(p.detach().contiguous().numpy().data) for p in blocks.parameters()]
     path = store_root() / f'v{FORMAT}-{digest(crcs)}.tower'
-    try:
-        blocks = read_tensors(path, KIND, FORMAT)['blocks']
-    except UserError:  # It is missing or damaged.
-        blocks = list(map(quantise_block, vit.transformer.resblocks))
-        with suppress(UserError):  # A cache that cannot be written costs only time.
-            write_tensors(path, dict(kind=KIND, format=FORMAT, blocks=blocks))
-    pairs = zip(vit.transformer.resblocks, blocks, strict=True)
-    layers = [Int8Block(block, own, first_only=own is blocks[-1]) for block, own in pairs]
-    yield FastTower('int8 on oneDNN', partial(_encode, vit, layers), torch.int8)
+    with suppress(UserError):  # It is missing or damaged.
+        return read_tensors(path, KIND, FORMAT)['blocks']
+    quantised = list(map(quantise_block, blocks))
+    with suppress(UserError):  # A cache that cannot be written costs only time.
+        write_tensors(path, dict(kind=KIND, format=FORMAT, blocks=quantised))
+    return quantised
 
 
-def _encode(vit: Any, blocks: list[Int8Block], images: Tensor) -> Tensor:
+def _encode(vit: Any, blocks: list[QuickBlock], images: Tensor) -> Tensor:
     x = vit._embeds(images)
     for block in blocks:
-        x = block(x)
-    pooled = vit.ln_post(x[:, 0])
-    return pooled if vit.proj is None else pooled @ vit.proj
+        x = block(x, first_only=block is blocks[-1])
+    return projected(vit, vit.ln_post(x[:, 0]))
 
 
 def half_precision(

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..registry import MODELS
 from .base import Backbone, Split, cut
-from .blocks import first_outputs, has_hooks, outputs_at
-from .fast import FastTower, in_int8
+from .blocks import first_outputs, has_hooks, outputs_at, projected
+from .fast import FastTower, on_quick_layers
 from .weights import HUB, Weights
 
 
@@ -67,7 +67,7 @@ class OpenCLIP(Backbone):
         tower = self.clip.visual
         plain = type(self.clip) in (CLIP, CustomTextCLIP) and type(self).encode is OpenCLIP.encode
         if plain and reads_class_token(tower) and self.device.type == 'cpu':
-            yield from in_int8(tower)
+            yield from on_quick_layers(tower)
         yield from super().fast_towers()
 
     def split(self, blocks: int) -> Split:
@@ -123,7 +123,7 @@ def _vit_tail(tower: Any, blocks: nn.Module, x: Tensor) -> Tensor:
         pooled = tower.ln_post(first_outputs(blocks, x))
     else:
         pooled, _tokens = tower._pool(blocks(x))
-    return pooled if tower.proj is None else pooled @ tower.proj
+    return projected(tower, pooled)
 
 
 def _resnet_front(tower: Any, blocks: nn.Module, images: Tensor) -> Tensor:

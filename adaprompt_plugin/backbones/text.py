@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from ..errors import UserError
 from ..log import warn
 from .blocks import has_hooks, norm_parameters, outputs_at
-from .int8_blocks import Int8Block, fault_of, quantise_block, suits_int8
 from .packing import FIXED, Packs, pack
+from .quick_blocks import QuickBlock, fault_of, quick_types
 from .sampled_gradient import SAMPLE, SampledGradient
 
 CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
@@ -118,7 +118,7 @@ class TextTower:
     def _exact_or_fast(
         self, exact: Any, tokens: Tensor, slots: Tensor, max_tokens: int, context: Tensor
     ) -> Tensor:
-        """Under `--fast`, many texts go through int8 layers, and their gradient is sampled."""
+        """Under `--fast`, many texts go through quick layers, and their gradient is sampled."""
         many = self.fast and len(tokens) > 2 * SAMPLE
         if not many or any(p.requires_grad for m in self._modules() for p in m.parameters(False)):
             return exact(context)
@@ -130,16 +130,17 @@ class TextTower:
 
     @cached_property
     def _rough_blocks(self) -> Any:
-        """In int8 if that suits the tower, and keeps the features of some plain texts."""
+        """On quick layers if those suit the tower, and keep the features of some plain texts."""
         plain = self.tower.transformer.resblocks
-        if not suits_int8(self.tower.transformer):
+        if not (types := quick_types(self.tower.transformer)):
             return plain
-        blocks = [Int8Block(block, quantise_block(block)) for block in plain]
+        make = QuickBlock.in_int8 if types[0] is torch.int8 else QuickBlock.in_bfloat16
+        blocks = [make(block) for block in plain]
         tokens = self.tokenize(CHECKED_TEXTS)
         (packs,) = pack(tokens, torch.full_like(tokens, FIXED), self._lengths(tokens), 1024)
         encode = partial(self._packed, packs, self.locate('')[1])
         if problem := fault_of(partial(encode, blocks), encode(), LEAST_TEXT_COSINE):
-            warn(f'--fast keeps the text tower in float, since in int8 {problem}.')
+            warn(f'--fast keeps the text tower in float, since on quicker layers {problem}.')
         return plain if problem else blocks
 
     def _exact_encoder(self, tokens: Tensor, slots: Tensor, max_tokens: int) -> Encoder:

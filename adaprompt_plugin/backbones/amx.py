@@ -1,0 +1,42 @@
+"""A linear layer in bfloat16 on Intel's matrix tiles (AMX), through torch's oneDNN kernels."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TYPICAL_ROWS = 1024  # oneDNN lays the weights out for so many. Any number works.
+
+
+def cpu_has_amx() -> bool:
+    # The last call asks the system for the tiles, which an older kernel refuses.
+    usable = torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
+    return usable and torch.cpu._init_amx()
+
+
+@dataclass(eq=False)
+class Bfloat16Linear:
+    """Unlike autocast, it casts the weights once, and applies `activation` in the same pass."""
+
+    weight: Tensor
+    bias: Tensor
+    activation: str = 'none'  # Or 'swish' or 'gelu'.
+    scale: float = 1  # Of the output, before the activation.
+    input_scale: float = 1
+
+    @cached_property
+    def _weights(self) -> tuple[Tensor, Tensor]:
+        weight = (self.weight * (self.scale * self.input_scale)).bfloat16()
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+        return packed, (self.bias * self.scale).bfloat16()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        approximation = 'none' if self.activation == 'gelu' else ''
+        return torch.ops.mkldnn._linear_pointwise(
+            x.bfloat16(), *self._weights, self.activation, [], approximation
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != '_weights'}
