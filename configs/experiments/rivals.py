@@ -27,40 +27,63 @@ on_pixels = {
 on_views = {'ZERO': 'zero', 'TPT': 'tpt', 'TPT-Continual': 'tpt_continual'}
 
 runs = {
-    name: dict(config=f'{config}_cifar10c', backbone='ViT-B-32-quickgelu', limit=limit)
-    for group, limit in [(on_features, 2000), (on_pixels, 2000), (on_views, 250)]
-    for name, config in group.items()
+    name: dict(config=f'{config}_cifar10c', backbone='ViT-B-32-quickgelu', limit=2000)
+    for name, config in (on_features | on_pixels | on_views).items()
 }
-streams = ['reset', 'class_sorted', 'few_classes', 'continual']
-# Each is a folder of class folders, as data/eurosat/forest/1.jpg.
-real_sets = ['eurosat', 'dtd', 'caltech101', 'sketch']
-common = dict(
-    methods=runs,
-    baseline=runs['Zero-shot'],
-    show=['paper', 'gain', 'summary', 'calibration'],
-)
+cheap = {name: runs[name] for name in on_features}
+# These get fewer images and corruptions, and two of the cheap ones stand beside them.
+limits = dict.fromkeys(['AdaPrompt', 'Auto', *on_pixels], 1000) | dict(CLIPTTA=256)
+limits |= dict.fromkeys(on_views, 128)
+costly = {name: dict(runs[name], limit=limit) for name, limit in limits.items()}
+two = dict(corruptions=['shot_noise', 'snow'])  # AutoTower was designed on others.
 
-parts = dict(
-    cifar10=dict(common, title='CIFAR-10-C', conditions=[dict(protocol=name) for name in streams]),
-    cifar100=dict(
-        common,
-        title='CIFAR-100-C',
-        conditions=[dict(dataset='cifar100c', protocol=name) for name in streams],
+# Each is a folder of class folders, as data/eurosat/forest/1.jpg, with three tenths of its classes.
+real_sets = dict(eurosat=3, dtd=14, caltech101=30, sketch=2)
+real = [dict(dataset='class_folders', data_root=f'data/{folder}') for folder in real_sets]
+cifar100 = dict(dataset='cifar100c')
+in_order, continual = dict(protocol='class_sorted'), dict(protocol='continual')
+few = {
+    count: dict(protocol='few_classes', overrides={'protocol.classes': count})
+    for count in (2, 3, 14, 30)
+}
+real_streams = [
+    folder | stream
+    for folder, count in zip(real, real_sets.values(), strict=True)
+    for stream in (in_order, few[count])
+]
+
+tables = dict(
+    cifar10=('CIFAR-10-C', cheap, [{}]),
+    cifar100=('CIFAR-100-C', cheap, [cifar100]),
+    real=('Real sets', cheap, real),
+    cifar10_streams=('Other streams of CIFAR-10-C', cheap, [in_order, few[3], continual]),
+    cifar100_streams=(
+        'Other streams of CIFAR-100-C',
+        cheap,
+        [cifar100 | stream for stream in (in_order, few[30], continual)],
     ),
-    real=dict(
-        common,
-        title='Real sets',
-        conditions=[
-            dict(dataset='class_folders', data_root=f'data/{folder}', protocol=name)
-            for name in streams[:3]
-            for folder in real_sets
-        ],
+    real_streams=('Other streams of the real sets', cheap, real_streams),
+    costly=('The costly methods on CIFAR-10-C', costly, [two]),
+    costly_others=(
+        'The costly methods on other streams',
+        costly,
+        [two | in_order, two | cifar100, real[0]],
     ),
-    cost=dict(
-        title='Cost, without stored features',
-        methods={name: dict(run, store_features=False) for name, run in runs.items()},
+)
+parts = {
+    name: dict(
+        title=title,
+        methods=methods,
+        conditions=conditions,
         baseline=runs['Zero-shot'],
-        conditions=[dict(corruptions=['fog'])],
-        show=['cost', 'tradeoff'],
-    ),
+        show=['paper', 'gain', 'summary', 'calibration'],
+    )
+    for name, (title, methods, conditions) in tables.items()
+}
+parts['cost'] = dict(
+    title='Cost, without stored features',
+    methods={name: dict(run, store_features=False) for name, run in (cheap | costly).items()},
+    baseline=runs['Zero-shot'],
+    conditions=[dict(corruptions=['fog'])],
+    show=['cost', 'tradeoff'],
 )
