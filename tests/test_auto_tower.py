@@ -127,7 +127,9 @@ def test_tuning_that_does_harm_is_taken_back(make, monkeypatch):
 @pytest.mark.parametrize(('lead', 'outcome'), [(9.0, 'harm'), (2.0, None)])
 def test_changing_half_the_labels_is_harm_only_if_they_were_sure(lead, outcome):
     first = torch.arange(60) % 10
-    (course := self_training.SelfTraining()).expect(lead * torch.eye(10)[first], {})
+    logits = lead * torch.eye(10)[first]
+    logits[:20] *= 1.05  # Two of each class are the surest. In a tie, rounding would choose them.
+    (course := self_training.SelfTraining()).expect(logits, {})
     course.check(torch.eye(10)[first // 2 * 2], {}, last=False)
     assert course.outcome == outcome
 
