@@ -40,6 +40,8 @@ def checkout(adaprompt, fitted_clip, monkeypatch):
     write_cifar_c(data / 'CIFAR-100-C', ['fog'], classes=100)
     write_tiny_imagenet_c(data)
     write_imagenet_r(data)
+    for real_set in ('eurosat', 'dtd', 'caltech101', 'sketch'):
+        write_photos(data / real_set, 32, [f'thing {number}' for number in range(32)])
     photos = write_photos('photos', classes=['cat', 'dog'])
     Path('classes.txt').write_text('cat\ndog\n')
     Path('labels.csv').write_text(
@@ -54,13 +56,15 @@ def cut_down(command, arguments, backbone):
         return [*flags, '--only', 'classes', '--classes', 10, '--rounds', 1, '--batches', 1]
     if command not in ('test', 'sweep'):
         return flags
-    flags += ['--data-root', 'data', '--limit', 2]
+    flags += ['--limit', 2]
+    if arguments[0] != 'rivals':  # It names a folder for each of its real sets.
+        flags += ['--data-root', 'data']
     if command == 'sweep' or not re.search(r'imagenet_[^c]', ' '.join(arguments)):
         flags += ['--corruptions', 'noise' if 'demo' in arguments[0] else 'fog']
     if command == 'sweep':
         flags += ['--seeds', 0]
-        # test_paper.py runs these two whole.
-        if arguments[0] in ('paper', 'leaderboard') and '--methods' not in arguments:
+        # test_paper.py runs the first two whole.
+        if arguments[0] in ('paper', 'leaderboard', 'rivals') and '--methods' not in arguments:
             flags += ['--methods', 'AdaPrompt', 'a noisy picture of a'][
                 : 2 + ('figure1' in arguments)
             ]
