@@ -57,8 +57,6 @@ def cut_down(command, arguments, backbone):
     if command not in ('test', 'sweep'):
         return flags
     flags += ['--limit', 2]
-    if arguments[0] != 'rivals':  # It names a folder for each of its real sets.
-        flags += ['--data-root', 'data']
     if command == 'sweep' or not re.search(r'imagenet_[^c]', ' '.join(arguments)):
         flags += ['--corruptions', 'noise' if 'demo' in arguments[0] else 'fog']
     if command == 'sweep':

@@ -37,7 +37,8 @@ limits |= dict.fromkeys(on_views, 64)
 costly = {name: dict(runs[name], limit=limit) for name, limit in limits.items()}
 two = dict(corruptions=['shot_noise', 'snow'])  # AutoTower was designed on others.
 
-# Each is a folder of class folders, as data/eurosat/forest/1.jpg, with three tenths of its classes.
+# Each is a folder of class folders, as data/eurosat/forest/1.jpg.
+# Its number is that of the classes in a stream of few: three tenths of all.
 real_sets = dict(eurosat=3, dtd=14, caltech101=30, sketch=2)
 real = [dict(dataset='class_folders', data_root=f'data/{folder}') for folder in real_sets]
 cifar100 = dict(dataset='cifar100c')
