@@ -42,10 +42,9 @@ def _why_no_gpu() -> str:
         return f'CUDA_VISIBLE_DEVICES={visible!r} hides them all'
     if not torch.backends.cuda.is_built():
         return f'torch {torch.__version__} was built without CUDA'
-    if multiprocessing.parent_process():  # In a forked worker, torch would blame the fork.
-        return 'torch finds none'
     try:
-        torch.cuda.init()
+        if not multiprocessing.parent_process():  # In a forked worker, torch would blame the fork.
+            torch.cuda.init()
     except (RuntimeError, AssertionError) as error:  # Such as a driver too old for this torch.
         return f'torch says: {first_line(error).split(". Please")[0]}'
     return 'torch finds none'
@@ -74,7 +73,7 @@ def keep_freed_memory() -> None:
     """glibc hands large blocks back to the system at once, and the next layer pays anew."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), 'mallopt', None):
-        mallopt(trim_threshold, 256 * 2**20)
+        mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 32 * 2**20)
 
 

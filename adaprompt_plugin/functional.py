@@ -21,7 +21,7 @@ def membership(logits: Tensor) -> Tensor:
 
 def classmates(members: Tensor) -> Tensor:
     """How many others share an image's class, on average, by such soft labels."""
-    return (members.sum(dim=0).square().sum() - members.square().sum()) / len(members)
+    return (members.sum(dim=0).square().sum() - members.norm(dim=-1).square().sum()) / len(members)
 
 
 def log_mean_softmax(logits: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .log import warn
 
 MOST_PAIRS = 2**24  # Similarities held at once.
+STRIP = 512
 MOST_EXACT = 100_000  # The exact search takes quadratic time, so Faiss searches among more images.
 PROBED_CELLS = 16
 COPY_TOLERANCE = 1e-3  # Far above float32's rounding, and below what tells two images apart.
@@ -27,7 +28,7 @@ def nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     step = max(1, MOST_PAIRS // len(points))
     for start in range(0, len(points), step):
         part = slice(start, start + step)
-        similarity = points[part] @ points.T
+        similarity = points[part] @ points.T if step < len(points) else _gram(points)
         similarity.diagonal(start).fill_(-math.inf)
         cosines[part], rows[part] = similarity.topk(count)
     return cosines, rows
@@ -69,6 +70,16 @@ def undirected(weights: Tensor, rows: Tensor) -> Tensor:
     links, size = torch.cat([links, links.flip(0)], dim=1), (len(rows), len(rows))
     values = weights.flatten().repeat(2)
     return torch.sparse_coo_tensor(links, values, size, check_invariants=False).coalesce()
+
+
+def _gram(points: Tensor) -> Tensor:
+    """`points @ points.T`, of which about half is copied across the diagonal."""
+    gram = points.new_empty(len(points), len(points))
+    for start in range(0, len(points), STRIP):
+        strip, later = slice(start, start + STRIP), slice(start + STRIP, None)
+        torch.mm(points[start:], points[strip].T, out=gram[start:, strip])
+        gram[strip, later] = gram[later, strip].T
+    return gram
 
 
 def _approximate(points: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -142,6 +142,14 @@ def test_with_many_classes_few_templates_are_encoded_for_all(backbone, features,
     assert len(texts) < 1000 * len(BROAD_TEMPLATES) / 6
 
 
+def test_the_exact_search_finds_the_nearest_among_many():
+    points = F.normalize(torch.randn(1100, 8, generator=torch.Generator().manual_seed(0)))
+    cosines = (points @ points.T).topk(4).values[:, 1:]
+    found, rows = neighbours.nearest(points, 3)
+    torch.testing.assert_close(found, cosines)
+    torch.testing.assert_close((points[rows] * points[:, None]).sum(dim=-1), cosines)
+
+
 def test_faiss_finds_nearly_the_neighbours_of_the_exact_search(monkeypatch):
     generator = torch.Generator().manual_seed(0)
     centres, noise = (torch.randn(count, 16, generator=generator) for count in (40, 4000))

@@ -18,8 +18,8 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from adaprompt_plugin import AdaPromptInferencer
 from adaprompt_plugin.backbones import Backbone, OpenCLIP
-from adaprompt_plugin.backbones.amx import cpu_has_amx
 from adaprompt_plugin.backbones.int8 import Int8Linear, cpu_has_int8, quantise
+from adaprompt_plugin.backbones.merging import merge
 from adaprompt_plugin.backbones.sampled_gradient import draw
 from adaprompt_plugin.datasets.images import read_image
 from adaprompt_plugin.datasets.wordnet import class_names
@@ -27,7 +27,7 @@ from adaprompt_plugin.files import store_root
 
 pytestmark = pytest.mark.skipif(not cpu_has_int8(), reason='the int8 kernels are for x86')
 WIDE = dict(VISION, patch_size=4, width=256, head_width=64, layers=4)
-INT8, AMX = 'int8 on oneDNN', 'bfloat16 on AMX'
+INT8, AMX, MERGED = 'int8 on oneDNN', 'bfloat16 on AMX', ', tokens merged'
 HAS_AMX = 'adaprompt_plugin.backbones.quick_blocks.cpu_has_amx'
 PIXELS = torch.from_numpy(pictures(np.arange(11))).permute(0, 3, 1, 2)
 
@@ -40,9 +40,10 @@ def on_a_plain_cpu(monkeypatch):
 
 @pytest.fixture
 def on_amx(monkeypatch):
-    if not cpu_has_amx():
-        pytest.skip('this processor has no AMX')
-    monkeypatch.setattr(HAS_AMX, cpu_has_amx)
+    """With AVX-512 alone, oneDNN does the same arithmetic slowly."""
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip('oneDNN has no bfloat16 on this processor')
+    monkeypatch.setattr(HAS_AMX, lambda: True)
 
 
 @pytest.fixture(scope='module')
@@ -59,7 +60,7 @@ def test_features_are_near_the_plain_ones_in_any_batch_and_in_a_copy(wide_clip):
     plain, backbone = OpenCLIP(wide_clip).features(PIXELS), fast(wide_clip)
     features = backbone.features(PIXELS)
 
-    assert (backbone.precision, backbone.speed_settings) == ('int8', dict(fast=INT8))
+    assert (backbone.precision, backbone.speed_settings) == ('int8', dict(fast=INT8 + MERGED))
     assert 0.99 < (features * plain).sum(dim=-1).min() < 1 - 1e-6
     alone = torch.cat([copy.deepcopy(backbone).features(one) for one in PIXELS[:3].split(1)])
     torch.testing.assert_close(alone, features[:3], atol=1e-5, rtol=0)
@@ -70,7 +71,10 @@ def test_features_are_near_the_plain_ones_in_any_batch_and_in_a_copy(wide_clip):
 @pytest.mark.parametrize('quick_gelu', [False, True])
 def test_amx_runs_both_towers_in_bfloat16(on_amx, tmp_path, quick_gelu):
     name = write_clip(
-        tmp_path, vision_cfg=WIDE, text_cfg=dict(TEXT, width=256), quick_gelu=quick_gelu
+        tmp_path,
+        vision_cfg=dict(WIDE, patch_size=8),
+        text_cfg=dict(TEXT, width=256),
+        quick_gelu=quick_gelu,
     )
     options = dict(classes=[f'thing {n}' for n in range(400)], backbone=name, device='cpu')
     plain, quick = (AdaPromptInferencer('zeroshot', fast=f, **options).model for f in (False, True))
@@ -95,6 +99,55 @@ def test_an_int8_layer_survives_outlying_tokens_and_the_largest_products(floor, 
 
     assert ((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.03
     torch.testing.assert_close(ours[:, 0], exact[:, 0], atol=1e-4, rtol=1e-5)
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 999), st.integers(1, 30), st.integers(2, 30))
+def test_merging_keeps_the_class_token_and_counts_every_patch(seed, different, count):
+    generator = torch.Generator().manual_seed(seed)
+    kinds = torch.randint(different, (31,), generator=generator)
+    x = torch.randn(2, different, 16, generator=generator)[:, kinds]
+    sizes = F.pad(torch.randint(1, 4, (2, 30), generator=generator), (1, 0), value=1).float()
+    merged, totals = merge(x, sizes, torch.rand(2, 31, generator=generator), count)
+
+    assert merged.shape == (2, count, 16) and merged.isfinite().all() and totals.min() == 1
+    assert torch.equal(totals.sum(dim=1), sizes.sum(dim=1))
+    torch.testing.assert_close(merged[:, 0], x[:, 0])
+    if count > different:  # There is room for each kind, so only copies are merged.
+        sums = [(n[..., None] * tokens).sum(dim=1) for n, tokens in ((totals, merged), (sizes, x))]
+        torch.testing.assert_close(*sums, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize('heeded', [[1, 2], [3, 4]])
+def test_the_tokens_that_the_class_token_heeds_stay_apart(heeded):
+    x = torch.tensor([[1.0, 1, 1], [1, 0, 0.1], [1, 0, -0.1], [0, 1, 0.1], [0, 1, -0.1]])
+    attention = torch.tensor([[0.1, 0.01, 0.02, 0.03, 0.04]])
+    attention[0, heeded] += 0.4
+    (merged,), _ = merge(x[None], torch.ones(1, 5), attention, 4)
+    assert (torch.cdist(x, merged).amin(dim=1) < 1e-3).nonzero()[:, 0].tolist() == [0, *heeded]
+
+
+def test_a_merged_token_counts_for_all_its_patches(tmp_path):
+    """Without positions, patches of one colour are equal, and merging them must change nothing."""
+    backbone = fast(write_clip(tmp_path, vision_cfg=dict(WIDE, patch_size=2)))
+    backbone.clip.visual.positional_embedding.zero_()
+    images = torch.ones(1, 3, 32, 32)
+    images[..., :2, :6] = -1
+    merging, whole = (tower(images) for tower in backbone.fast_towers())
+    assert (merging - whole).norm() < 0.005 * whole.norm()
+
+
+def test_if_merging_strays_the_tower_keeps_its_tokens(wide_clip, monkeypatch, warned):
+    monkeypatch.setattr('adaprompt_plugin.backbones.fast.LEAST_MERGED_COSINE', 1)
+    (backbone := fast(wide_clip))(PIXELS)
+    assert backbone.speed_settings == dict(fast=INT8)
+    assert any(f'{MERGED}", since its features stray' in line for line in warned)
+
+
+def test_amx_merges_tokens_too(on_amx, wide_clip):
+    features = (backbone := fast(wide_clip)).features(PIXELS)
+    assert backbone.speed_settings == dict(fast=AMX + MERGED)
+    assert (features * OpenCLIP(wide_clip).features(PIXELS)).sum(dim=-1).min() > 0.99
 
 
 def test_the_built_tower_is_cached_and_made_again_if_damaged(wide_clip, adaprompt):
@@ -178,7 +231,7 @@ class TestCommands:
             for i, flags in enumerate([['--fast'], [], ['--fast']])
         ]
         assert [record['stored_images'] for record in records] == [0, 0, 12]
-        assert [r['settings'].get('fast') for r in records] == [INT8, None, INT8]
+        assert [r['settings'].get('fast') for r in records] == [INT8 + MERGED, None, INT8 + MERGED]
         assert [r['settings']['precision'] for r in records] == ['int8', 'float32', 'int8']
 
     @pytest.mark.parametrize('case', ['would be quicker', 'stray', 'tunes it'])
@@ -209,7 +262,7 @@ class TestCommands:
         files = ['--out', out, '--report', report]
         assert adaprompt('predict', folder, '--classes', 'cat', 'dog', *flags, *files).status == 3
 
-        assert json.loads(report.read_text())['fast'] == INT8
+        assert json.loads(report.read_text())['fast'] == INT8 + MERGED
         rows = list(csv.DictReader(out.read_text('utf-8-sig').splitlines()))
         written, scores = [float(row['confidence']) for row in rows], {}
         for on in (True, False):
@@ -275,8 +328,8 @@ def test_a_sample_has_the_large_rows_and_stands_for_the_sum(seed, spread):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('name', ['ViT-B-32', 'ViT-B-16'])
-def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name):
+@pytest.mark.parametrize(('name', 'tower'), [('ViT-B-32', INT8), ('ViT-B-16', INT8 + MERGED)])
+def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name, tower):
     paths = np.load(yardstick.parent / 'real/features/caltech101.npz')['paths'][:16]
     backbone = OpenCLIP(name, 'openai')
     images = [np.array(backbone.fit(read_image(yardstick.parent / 'real' / p))) for p in paths]
@@ -284,7 +337,7 @@ def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name):
     backbone.set_fast(True)
     features = backbone.features(pixels)
 
-    assert backbone.speed_settings == dict(fast=INT8)
+    assert backbone.speed_settings == dict(fast=tower)
     assert (features * plain).sum(dim=-1).mean() > 0.995
     torch.testing.assert_close(backbone.features(pixels[5:6]), features[5:6], atol=1e-5, rtol=0)
 

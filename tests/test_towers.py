@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hooks import HOOKS, input_shapes, seen_by_hooks
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 from small import DIM, TEXT, VISION, build_method, write_clip
 
@@ -154,6 +156,38 @@ def test_no_axis_is_swapped_at_any_number_of_texts(tower, kind, count):
     torch.testing.assert_close(ours, tower(kind).clip.encode_text(tokens), atol=1e-5, rtol=0)
 
 
+@settings(max_examples=20)
+@given(
+    st.lists(st.lists(st.sampled_from('abc'), max_size=70).map(' '.join), min_size=1, max_size=30),
+    st.sampled_from([1, 40, 6144]),
+)
+def test_any_texts_in_any_order_equal_encode_text(tower, texts, max_tokens):
+    text = tower('clip').text
+    tokens = text.tokenize(texts)
+    ours = text.encoder(tokens, torch.full_like(tokens, -1), max_tokens)(text.locate('')[1])
+    torch.testing.assert_close(ours, tower('clip').clip.encode_text(tokens), atol=1e-5, rtol=0)
+
+
+class Adapted(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+@pytest.mark.parametrize('layer', ['out_proj', 'mlp.c_fc', 'mlp.c_proj'])
+def test_a_layer_that_a_user_has_replaced_is_called_in_both_towers(tmp_path, layer):
+    backbone = OpenCLIP(write_clip(tmp_path, quick_gelu=True))
+    for name, module in backbone.clip.named_modules():
+        if name.endswith(layer):
+            module.__class__ = Adapted
+    images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    tokens = backbone.text.tokenize(NAMES)
+    encoder = backbone.text.encoder(tokens, torch.full_like(tokens, -1), 6144)
+
+    torch.testing.assert_close(backbone(images), backbone.clip.encode_image(images))
+    ours = encoder(backbone.text.locate('')[1])
+    torch.testing.assert_close(ours, backbone.clip.encode_text(tokens), atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize('max_tokens', [6144, 16])
 @pytest.mark.parametrize('kind', KINDS)
 def test_tuned_features_and_gradient_equal_a_full_length_pass(tower, kind, max_tokens):
@@ -228,8 +262,11 @@ def test_a_name_is_refused_exactly_when_it_would_be_cut(tower, kind):
         tuner(tower(kind), NAMES, **{'prompts.templates': ['of ' * 80 + '{}']})
 
 
+MANY_NAMES = [*IMAGENET_CLASSNAMES, *(f'toy {name}' for name in IMAGENET_CLASSNAMES)]
+
+
 def held_bytes_and_gradient(backbone, classes, **options):
-    prompts = tuner(backbone, IMAGENET_CLASSNAMES[:classes], **options).prompts
+    prompts = tuner(backbone, MANY_NAMES[:classes], **options).prompts
     prompts.context.data *= 2  # Or the features of the start would be served again.
     held = {}
 
@@ -243,22 +280,22 @@ def held_bytes_and_gradient(backbone, classes, **options):
 
 
 def test_memory_is_bounded_in_the_classes_with_the_same_gradient(tower):
-    whole, exact = held_bytes_and_gradient(tower('clip'), 1000, **{'prompts.max_tokens': 10**6})
-    default, gradient = held_bytes_and_gradient(tower('clip'), 1000)
-    tight, same = held_bytes_and_gradient(tower('clip'), 1000, **{'prompts.max_tokens': 512})
-    assert default < 1.2 * held_bytes_and_gradient(tower('clip'), 500)[0]
+    whole, exact = held_bytes_and_gradient(tower('clip'), 1200, **{'prompts.max_tokens': 10**6})
+    default, gradient = held_bytes_and_gradient(tower('clip'), 1200)
+    tight, same = held_bytes_and_gradient(tower('clip'), 1200, **{'prompts.max_tokens': 512})
+    assert default < 1.2 * held_bytes_and_gradient(tower('clip'), 600)[0]
     assert 5 * tight < default < whole / 2
     assert max(relative_error(gradient, exact), relative_error(same, exact)) < 1e-4
 
 
 def test_the_causal_tower_runs_over_no_padding_and_each_prompt_once(tower):
-    attention = tower('clip').clip.transformer.resblocks[0].attn
+    norm = tower('clip').clip.transformer.resblocks[0].ln_1
     model = build_method('zeroshot', tower('clip'))
     # A hook on the image tower costs the text tower nothing.
     with tower('clip').clip.visual.register_forward_hook(lambda *_: None):
-        shapes = input_shapes([attention], lambda: model.set_classes(['cat', 'sea lion']))
-    # The start token and "a photo of a", then "cat . END" and "sea lion . END".
-    assert shapes == [(1, 5 + 3 + 4, TEXT['width'])]
+        shapes = input_shapes([norm], lambda: model.set_classes(['sea lion', 'cat', 'sea']))
+    # The start token and "a photo of a", then "sea lion . END", "cat . END" and ". END".
+    assert shapes == [(1, 5 + 4 + 3 + 2, TEXT['width'])]
 
 
 @pytest.mark.filterwarnings('ignore:.*[bB]ackward hook')

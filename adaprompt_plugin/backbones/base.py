@@ -20,7 +20,8 @@ from ..files import digest
 from ..log import warn
 from .blocks import has_hooks, norm_parameters
 from .fast import CHECKED_IMAGES, FastTower, first_faithful, half_precision
-from .text import Encoder, TextTower
+from .text import TextTower
+from .text_encoding import Encoder
 
 CPU_CHUNK_PIXELS = 8 * 224 * 224  # More than this falls out of the cache and runs slower.
 

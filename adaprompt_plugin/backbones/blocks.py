@@ -1,13 +1,23 @@
 """open_clip's transformer blocks, less the work that no feature depends on."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 
+import open_clip
+import torch
 import torch.nn.functional as F
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 QUICK_GELU_SLOPE = 1.702
+# open_clip 3 has the first of each pair.
+ATTENTIONS = nn.MultiheadAttention, open_clip.transformer.Attention
+LINEARS = NonDynamicallyQuantizableLinear, nn.Linear
+
+Layer = Callable[[Tensor], Tensor]
 
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
@@ -24,41 +34,83 @@ def norm_parameters(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     return [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
 
 
-def outputs_at(
-    places: Tensor | slice, blocks: Any, x: Tensor, mask: Tensor | None = None
-) -> Tensor:
-    """The output of `blocks` at some `places` of the flattened tokens: (places, width)."""
-    if {type(block) for block in blocks} != {ResidualAttentionBlock}:
-        for block in blocks:
-            x = block(x, attn_mask=mask)
-        return x.flatten(0, 1)[places]
-    rows = x.shape[:2]
-    x = x.flatten(0, 1)
+def is_standard(block: Any) -> bool:
+    """If not, as when an adapter has replaced a layer, the weights do not tell what it computes."""
+    return (
+        type(block) is ResidualAttentionBlock
+        and type(block.attn) in ATTENTIONS
+        and all(type(m) in LINEARS for m in (block.attn.out_proj, block.mlp.c_fc, block.mlp.c_proj))
+    )
+
+
+@dataclass(eq=False)
+class Block:
+    """A standard block in steps, between which tokens may be moved, merged or left out."""
+
+    module: Any
+    qkv: Layer
+    out: Layer
+    mlp: Layer
+
+    @classmethod
+    def in_float(cls, module: Any) -> Self:
+        qkv = partial(F.linear, weight=module.attn.in_proj_weight, bias=module.attn.in_proj_bias)
+        return cls(module, qkv, module.attn.out_proj, partial(_feed_forward, module.mlp))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.add_mlp(self.add_attended(x, attend(*self.heads(self.project(x)))))
+
+    def project(self, x: Tensor) -> Tensor:
+        return self.qkv(self.module.ln_1(x))
+
+    def heads(self, projected: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each (rows, heads, tokens, width of a head)."""
+        parts = projected.unflatten(-1, (3, self.module.attn.num_heads, -1)).unbind(dim=2)
+        return [part.transpose(1, 2) for part in parts]
+
+    def add_attended(self, x: Tensor, attended: Tensor) -> Tensor:
+        return x + self.module.ls_1(self.out(attended))
+
+    def add_mlp(self, x: Tensor) -> Tensor:
+        return x + self.module.ls_2(self.mlp(self.module.ln_2(x)))
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+
+
+def outputs(blocks: Any, x: Tensor) -> Tensor:
     for block in blocks:
-        attended = block.attention(block.ln_1(x).unflatten(0, rows), attn_mask=mask)
-        x = x + block.ls_1(attended.flatten(0, 1))
-        if block is blocks[-1]:  # From here on, no token sees another.
-            x = x[places]
-        x = x + block.ls_2(feed_forward(block.mlp, block.ln_2(x)))
+        x = Block.in_float(block)(x) if is_standard(block) else block(x)
     return x
 
 
-def first_outputs(blocks: Any, x: Tensor) -> Tensor:
-    """The output of `blocks` at each row's first token, which alone asks in the last attention."""
-    if not len(blocks) or type(last := blocks[-1]) is not ResidualAttentionBlock:
-        return outputs_at(slice(None, None, x.shape[1]), blocks, x)
-    x = outputs_at(slice(None), blocks[:-1], x).view(x.shape)
-    normed = last.ln_1(x)
-    x = x[:, 0] + last.ls_1(last.attention(normed[:, :1], normed, normed)[:, 0])
-    return x + last.ls_2(feed_forward(last.mlp, last.ln_2(x)))
+def first_outputs(blocks: Any, x: Tensor, bias: Tensor | float = 0) -> Tensor:
+    """The output of `blocks` at each row's first token, which alone asks in the last attention.
+
+    So that block's keys and values are never made: their weights act on the one query and on the
+    one answer instead. `bias` is added to its scores.
+    """
+    if not len(blocks) or not is_standard(last := blocks[-1]):
+        return outputs(blocks, x)[:, 0]
+    normed = last.ln_1(x := outputs(blocks[:-1], x))
+    by_head = (3, last.attn.num_heads, -1)
+    to_query, to_key, to_value = last.attn.in_proj_weight.unflatten(0, by_head)
+    query_bias, _, value_bias = last.attn.in_proj_bias.unflatten(0, by_head)
+    query = torch.einsum('nw,hdw->nhd', normed[:, 0], to_query) + query_bias
+    scores = torch.einsum('nhd,hdw->nhw', query * query.shape[-1] ** -0.5, to_key) @ normed.mT
+    answer = torch.einsum('nhw,hdw->nhd', (scores + bias).softmax(dim=-1) @ normed, to_value)
+    block = Block.in_float(last)
+    return block.add_mlp(block.add_attended(x[:, 0], (answer + value_bias).flatten(1)))
 
 
-def feed_forward(mlp: Any, x: Tensor) -> Tensor:
+def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
     if type(mlp.gelu) is not QuickGELU:
-        return mlp.c_proj(mlp.gelu(mlp.c_fc(x)))
-    # x sigmoid(ax) is silu(ax) / a. Written so, it makes no copy of the widest activations.
-    hidden = mlp.c_fc(x).mul_(QUICK_GELU_SLOPE)
-    return mlp.c_proj(F.silu(hidden, inplace=not hidden.requires_grad).div_(QUICK_GELU_SLOPE))
+        return mlp(x)
+    # x sigmoid(ax) is silu(ax) / a. Both factors are applied where the activations are narrow.
+    hidden = F.linear(QUICK_GELU_SLOPE * x, mlp.c_fc.weight, QUICK_GELU_SLOPE * mlp.c_fc.bias)
+    narrow = F.linear(F.silu(hidden, inplace=not hidden.requires_grad), mlp.c_proj.weight)
+    return mlp.c_proj.bias.add(narrow, alpha=1 / QUICK_GELU_SLOPE)
 
 
 def projected(vit: Any, pooled: Tensor) -> Tensor:

@@ -13,12 +13,14 @@ from torch import Tensor
 from ..errors import UserError
 from ..files import digest, read_tensors, store_root, write_tensors
 from ..log import info, warn
-from .blocks import projected
-from .quick_blocks import Quantised, QuickBlock, fault_of, quantise_block, quick_types
-from .text import Encoder
+from .blocks import Block, attend, first_outputs, projected
+from .merging import class_attention, merge, token_counts
+from .quick_blocks import Quantised, fault_of, in_bfloat16, in_int8, quantise_block, quick_types
+from .text_encoding import Encoder
 
 CHECKED_IMAGES = 4
 LEAST_COSINE = 0.97  # To the plain features, in the mean. With OpenAI's weights it is over 0.99.
+LEAST_MERGED_COSINE = 0.985  # Stricter, since the same tower without merging comes next.
 KIND, FORMAT = 'int8 tower', 1
 
 
@@ -27,6 +29,7 @@ class FastTower:
     name: str  # It keys stored features, so it must change whenever they would.
     encode: Encoder
     dtype: torch.dtype = torch.float32
+    least_cosine: float = LEAST_COSINE
 
     @property
     def precision(self) -> str:
@@ -39,13 +42,16 @@ class FastTower:
 
 
 def on_quick_layers(vit: Any) -> Iterator[FastTower]:
+    plain, tokens = vit.transformer.resblocks[:-1], len(vit.positional_embedding)
     for dtype in quick_types(vit.transformer):
-        plain = vit.transformer.resblocks
         if dtype is torch.bfloat16:
-            name, blocks = 'bfloat16 on AMX', map(QuickBlock.in_bfloat16, plain)
+            name, blocks = 'bfloat16 on AMX', list(map(in_bfloat16, plain))
         else:
-            name, blocks = 'int8 on oneDNN', map(QuickBlock.in_int8, plain, _quantised(plain))
-        yield FastTower(name, partial(_encode, vit, list(blocks)), dtype)
+            name, blocks = 'int8 on oneDNN', list(map(in_int8, plain, _quantised(plain)))
+        if min(counts := token_counts(tokens, len(blocks)), default=tokens) < tokens:
+            merging = partial(_encode, vit, blocks, counts)
+            yield FastTower(f'{name}, tokens merged', merging, dtype, LEAST_MERGED_COSINE)
+        yield FastTower(name, partial(_encode, vit, blocks, [tokens] * len(blocks)), dtype)
 
 
 def _quantised(blocks: Any) -> list[Quantised]:
@@ -60,11 +66,18 @@ def _quantised(blocks: Any) -> list[Quantised]:
     return quantised
 
 
-def _encode(vit: Any, blocks: list[QuickBlock], images: Tensor) -> Tensor:
+def _encode(vit: Any, blocks: list[Block], counts: list[int], images: Tensor) -> Tensor:
     x = vit._embeds(images)
-    for block in blocks:
-        x = block(x, first_only=block is blocks[-1])
-    return projected(vit, vit.ln_post(x[:, 0]))
+    sizes = x.new_ones(x.shape[:2])  # How many patches each token stands for.
+    for block, count in zip(blocks, counts, strict=True):
+        query, key, value = block.heads(block.project(x))
+        bias = sizes.log()[:, None, None] if x.shape[1] < len(vit.positional_embedding) else None
+        x = block.add_attended(x, attend(query, key, value, bias))
+        if count < x.shape[1]:
+            x, sizes = merge(x, sizes, class_attention(query, key, sizes), count)
+        x = block.add_mlp(x)
+    pooled = first_outputs(vit.transformer.resblocks[-1:], x, sizes.log()[:, None])
+    return projected(vit, vit.ln_post(pooled))
 
 
 def half_precision(
@@ -82,7 +95,7 @@ def first_faithful(towers: Iterable[FastTower], plain: Encoder, images: Tensor) 
     wanted = cache(partial(plain, images))
     reason = 'no other would be quicker for this backbone on this processor'
     for tower in towers:
-        if not (problem := fault_of(partial(tower, images), wanted(), LEAST_COSINE)):
+        if not (problem := fault_of(partial(tower, images), wanted(), tower.least_cosine)):
             info(f'Fast image tower: {tower.name}.')
             return tower
         warn(f'--fast does not use the tower "{tower.name}", since {problem}.')

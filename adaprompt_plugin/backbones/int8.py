@@ -1,5 +1,6 @@
 """A linear layer on eight-bit integers, through the oneDNN kernels that come with torch."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ TINY = 1e-12
 # A product of fewer rows rounds otherwise. The integers would magnify that, and an image's feature
 # would depend on its batch.
 ROWS = 8
+ROUNDER = 3 * 2**22  # Added to a small float32, it rounds that into the sum's lowest byte.
 
 
 def cpu_has_int8() -> bool:
@@ -30,45 +32,52 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight / steps[:, None]).round_().to(torch.int8), steps
 
 
+@dataclass(eq=False)
 class Int8Linear:
     """Takes tokens (batch, tokens, width).
 
     Each token has a step of its own, so no images are needed to calibrate, and a token with
     outlying values spoils no other. The first token stays in float: in a ViT it is the feature.
-
-    Args:
-        floor: The least value that an input can have, if there is one. It spares the sign's bit.
     """
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor, whole: Tensor, steps: Tensor, floor: float | None
-    ) -> None:
-        self.weight, self.bias = weight, bias
-        self.whole, self.steps, self.floor = whole, steps, floor
-        self.offset = bias + floor * steps * whole.float().sum(dim=1) if floor else bias
+    weight: Tensor
+    bias: Tensor
+    whole: Tensor
+    steps: Tensor
+    floor: float | None = None  # The least that an input can be. It spares the sign's bit.
+    scale: float = 1  # Of the output.
+    input_scale: float = 1
 
     @cached_property
-    def _weights(self) -> tuple[Tensor, Tensor, Tensor]:
-        zeros = torch.zeros(len(self.whole), dtype=torch.long)
-        return torch.ops.onednn.qlinear_prepack(self.whole, None), self.steps, zeros
+    def _weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        steps = self.scale * self.input_scale * self.steps
+        offset = self.scale * self.bias + (self.floor or 0) * steps * self.whole.sum(dim=1)
+        zeros = torch.zeros(len(steps), dtype=torch.long)
+        return torch.ops.onednn.qlinear_prepack(self.whole, None), steps, zeros, offset
 
     def __call__(self, x: Tensor) -> Tensor:
+        *weights, offset = self._weights
+        levels, step, zero = self._levels(x)
+        y = torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, zero, *weights, None, 1.0, 0, torch.float32, 'none', [], ''
+        )
+        torch.addcmul(offset, y, step, out=y)
+        first = F.pad(self.input_scale * x[:, 0], (0, 0, 0, -len(x) % ROWS))
+        y[:, 0] = self.scale * F.linear(first, self.weight, self.bias)[: len(x)]
+        return y
+
+    def _levels(self, x: Tensor) -> tuple[Tensor, Tensor, int]:
+        """Bytes, each token's step, and the byte that stands for zero or for the floor."""
         top = x.amax(dim=-1, keepdim=True)
         if self.floor is None:
             step, zero = torch.maximum(top, -x.amin(dim=-1, keepdim=True)) / 127 + TINY, 128
-            scaled = x * step.reciprocal()
+            spare = None
         else:
             step, zero = (top - self.floor) / 255 + TINY, 0
-            scaled = (x * step.reciprocal()).sub_(128 + self.floor / step)
-        # torch casts to signed bytes far faster. Flipping their top bit then adds 128.
-        levels = scaled.round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
-        y = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, zero, *self._weights, None, 1.0, 0, torch.float32, 'none', [], ''
-        )
-        y.mul_(step).add_(self.offset)
-        first = F.pad(x[:, 0], (0, 0, 0, -len(x) % ROWS))
-        y[:, 0] = F.linear(first, self.weight, self.bias)[: len(x)]
-        return y
+            spare = x = x - self.floor
+        shift = x.new_full(x.shape[-1:], ROUNDER + zero)
+        rounded = torch.addcmul(shift, x, step.reciprocal(), out=spare)
+        return rounded.view(torch.int32).to(torch.uint8), step, zero
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != '_weights'}

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..registry import MODELS
 from .base import Backbone, Split, cut
-from .blocks import first_outputs, has_hooks, outputs_at, projected
+from .blocks import first_outputs, has_hooks, outputs, projected
 from .fast import FastTower, on_quick_layers
 from .weights import HUB, Weights
 
@@ -115,7 +115,7 @@ def _encode_smaller(tower: Any, images: Tensor, side: int) -> Tensor:
 
 def _vit_front(tower: Any, blocks: nn.Module, images: Tensor) -> Tensor:
     x = tower._embeds(images)
-    return outputs_at(slice(None), blocks, x).view(x.shape) if _has_shortcut(tower) else blocks(x)
+    return outputs(blocks, x) if _has_shortcut(tower) else blocks(x)
 
 
 def _vit_tail(tower: Any, blocks: nn.Module, x: Tensor) -> Tensor:

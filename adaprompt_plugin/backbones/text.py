@@ -1,6 +1,6 @@
-"""Text features from token embeddings, for every kind of open_clip text tower."""
+"""What the plugin needs to know of every kind of open_clip text tower, and of its tokenizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,23 +9,17 @@ from open_clip.hf_model import ClsPooler, HFTextEncoder, MeanPooler
 from open_clip.model import CLIP
 from open_clip.transformer import TextTransformer
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
 from ..log import warn
-from .blocks import has_hooks, norm_parameters, outputs_at
-from .packing import FIXED, Packs, pack
-from .quick_blocks import QuickBlock, fault_of, quick_types
-from .sampled_gradient import SAMPLE, SampledGradient
+from .blocks import Block, has_hooks, norm_parameters
+from .packing import FIXED
+from .quick_blocks import fault_of, in_bfloat16, in_int8, quick_types
+from .text_encoding import Encoder, TextEncoder
 
-CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
 CHECKED_TEXTS = 'a photo of a dog.', 'a blurry sketch of a fire truck.', 'an image of a forest.'
 LEAST_TEXT_COSINE = 0.995
 MASKED_ENCODERS = ('bert', 'roberta', 'xlm-roberta')
-
-Encoder = Callable[[Tensor], Tensor]
-# Each encodes some of the texts, in so many tokens.
-Pieces = list[tuple[Callable[..., Tensor], int]]
 
 
 class TextTower:
@@ -49,6 +43,10 @@ class TextTower:
         """Whether any module of the text side has a hook."""
         return has_hooks(self._modules())
 
+    @property
+    def tuned(self) -> bool:
+        return any(p.requires_grad for m in self._modules() for p in m.parameters(recurse=False))
+
     def norm_parameters(self) -> list[nn.Parameter]:
         return norm_parameters(self._modules())
 
@@ -65,7 +63,7 @@ class TextTower:
         return getattr(self.tower, 'attn_mask', None) is not None
 
     @property
-    def _packable(self) -> bool:
+    def packable(self) -> bool:
         """Whether a text's feature is read at its end token, which sees only what came before."""
         standard = type(self.tower) in (CLIP, TextTransformer)
         appends_token = getattr(self.tower, 'cls_emb', None) is not None
@@ -112,84 +110,29 @@ class TextTower:
         A token takes the embedding `context[slot]` unless its slot is FIXED. Activations are held
         for at most `max_tokens` tokens; the backward pass computes the others again.
         """
-        exact = self._exact_encoder(tokens, slots, max_tokens)
-        return partial(self._exact_or_fast, exact, tokens, slots, max_tokens)
-
-    def _exact_or_fast(
-        self, exact: Any, tokens: Tensor, slots: Tensor, max_tokens: int, context: Tensor
-    ) -> Tensor:
-        """Under `--fast`, many texts go through quick layers, and their gradient is sampled."""
-        many = self.fast and len(tokens) > 2 * SAMPLE
-        if not many or any(p.requires_grad for m in self._modules() for p in m.parameters(False)):
-            return exact(context)
-        return SampledGradient.apply(
-            context,
-            partial(exact, rough=context.device.type == 'cpu'),
-            lambda rows: self._exact_encoder(tokens[rows], slots[rows], max_tokens),
-        )
+        return TextEncoder(self, tokens, slots, max_tokens)
 
     @cached_property
-    def _rough_blocks(self) -> Any:
+    def rough_blocks(self) -> list[Block] | None:
         """On quick layers if those suit the tower, and keep the features of some plain texts."""
-        plain = self.tower.transformer.resblocks
         if not (types := quick_types(self.tower.transformer)):
-            return plain
-        make = QuickBlock.in_int8 if types[0] is torch.int8 else QuickBlock.in_bfloat16
-        blocks = [make(block) for block in plain]
+            return None
+        make: Any = in_int8 if types[0] is torch.int8 else in_bfloat16
+        blocks = list(map(make, self.tower.transformer.resblocks))
         tokens = self.tokenize(CHECKED_TEXTS)
-        (packs,) = pack(tokens, torch.full_like(tokens, FIXED), self._lengths(tokens), 1024)
-        encode = partial(self._packed, packs, self.locate('')[1])
+        encoder = TextEncoder(self, tokens, torch.full_like(tokens, FIXED), tokens.numel())
+        encode = partial(encoder.encode, self.locate('')[1])
         if problem := fault_of(partial(encode, blocks), encode(), LEAST_TEXT_COSINE):
             warn(f'--fast keeps the text tower in float, since on quicker layers {problem}.')
-        return plain if problem else blocks
+        return None if problem else blocks
 
-    def _exact_encoder(self, tokens: Tensor, slots: Tensor, max_tokens: int) -> Encoder:
-        device = self.clip.logit_scale.device
-        size = min(max_tokens, CPU_PIECE_TOKENS) if device.type == 'cpu' else max_tokens
-        packed: Pieces = []
-        if self._packable:
-            for packs in pack(tokens, slots, self._lengths(tokens), size):
-                packed.append((partial(self._packed, packs.to(device)), packs.tokens.numel()))
-        return partial(self._encode, packed, partial(self._pieces, tokens, slots, size), max_tokens)
-
-    def _pieces(self, tokens: Tensor, slots: Tensor, size: int) -> Pieces:
-        """The texts for open_clip's own pass, about `size` tokens at a time."""
-        length = tokens.shape[1] if self.watched else self._needed_length(tokens)
-        texts = torch.stack([tokens, slots])[..., :length].to(self.clip.logit_scale.device)
-        parts = texts.split(max(1, size // length), dim=1)
-        return [(partial(self._plain, *part), part[0].numel()) for part in parts]
-
-    def _encode(
-        self,
-        packed: Pieces,
-        plain: Callable[[], Pieces],
-        held: int,
-        context: Tensor,
-        rough: bool = False,
-    ) -> Tensor:
-        # Chosen at each call, since a hook may be added at any time.
-        pieces = packed if packed and not self.watched else plain()
-        if rough and pieces is packed and not self.bfloat16:
-            pieces = [(partial(piece, blocks=self._rough_blocks), size) for piece, size in pieces]
-        features = []
-        remaining = sum(size for _, size in pieces)
-        with torch.autocast(context.device.type, torch.bfloat16, self.bfloat16, False):
-            for piece, size in pieces:
-                # The last pieces are held, since the backward pass frees those first.
-                if remaining > max(held, size) and context.requires_grad:
-                    features.append(checkpoint(piece, context, use_reentrant=False))
-                else:
-                    features.append(piece(context))
-                remaining -= size
-        return torch.cat(features).float()
-
-    def _lengths(self, tokens: Tensor) -> Tensor:
+    def lengths(self, tokens: Tensor) -> Tensor:
         if self._pool_type == 'eos':
             end: Any = getattr(self.tower, 'text_eos_id', getattr(self.tower, 'eos_id', None))
             return (tokens == end).int().argmax(dim=1) + 1
         return tokens.argmax(dim=1) + 1
 
-    def _needed_length(self, tokens: Tensor) -> int:
+    def needed_length(self, tokens: Tensor) -> int:
         """The full length, unless both attention and pooling mask the padding."""
         tower = self.tower
         if (
@@ -199,32 +142,3 @@ class TextTower:
         ):
             return int((tokens != tower.config.pad_token_id).any(dim=0).nonzero()[-1]) + 1
         return tokens.shape[1]
-
-    def _plain(self, tokens: Tensor, slots: Tensor, context: Tensor) -> Tensor:
-        """open_clip's own pass."""
-        if self.embedding is None:
-            return self.clip.encode_text(tokens)
-        with self.embedding.register_forward_hook(
-            lambda _, __, out: _substitute(out, slots, context)
-        ):
-            return self.clip.encode_text(tokens)
-
-    def _packed(self, packs: Packs, context: Tensor, blocks: Any = None) -> Tensor:
-        """open_clip's own layers over many texts a row, which the mask keeps apart."""
-        tower = self.tower
-        x = _substitute(tower.token_embedding(packs.tokens), packs.slots, context)
-        x = x + tower.positional_embedding[packs.positions]
-        heads = tower.transformer.resblocks[0].attn.num_heads
-        mask = torch.where(packs.visible, 0.0, -torch.inf).repeat_interleave(heads, dim=0)
-        x = tower.ln_final(outputs_at(packs.ends, blocks or tower.transformer.resblocks, x, mask))
-        projection = tower.text_projection
-        if projection is None:
-            return x
-        return projection(x) if isinstance(projection, nn.Linear) else x @ projection
-
-
-def _substitute(embeddings: Tensor, slots: Tensor, context: Tensor) -> Tensor:
-    # A one-hot product, not `context[slots]`, whose gradient is summed in no fixed order.
-    chosen = slots[..., None] == torch.arange(len(context), device=slots.device)
-    with torch.autocast(slots.device.type, enabled=False):
-        return torch.where(slots[..., None] == FIXED, embeddings, chosen.float() @ context)

@@ -1,6 +1,6 @@
 """A Gaussian around the mean image of each class, which finds what the text cannot see."""
 
-from torch import Tensor
+import torch
 
 from ..errors import require_number
 from ..functional import classmates, membership
@@ -28,22 +28,18 @@ class ClassMeans(LinearStage):
         mean, anchor = pool.features.mean(dim=0), pool.logits
         whitening = whitener(pool.features - mean)
         white = (pool.features - mean) @ whitening.T
-        lengths = white.square().sum(dim=-1, keepdim=True)
+        lengths = white.square().sum(dim=-1)
         for _ in range(ROUNDS):
             members = membership(pool.logits)
             # Every class has one more image at the centre, so that an empty class scores 0.
             sums, counts = members.T @ white, members.sum(dim=0) + 1
             # Only pairs of different images count. Noise would lengthen a small class's mean.
-            pairs = sums.square().sum(dim=-1) - (members.square() * lengths).sum(dim=0)
-            along = white @ sums.T - members * lengths
-            scores = log_likelihood(along, pairs - 2 * members * along, counts - members)
+            pairs = sums.square().sum(dim=-1) - lengths @ members.square()
             scarcity = FEWEST_CLASSMATES / classmates(members).clamp(min=FEWEST_CLASSMATES)
             strength = self.strength * (1 - scarcity)
-            pool.logits = anchor + strength * scores
+            # x.m - |m|^2 / 2, for the others' mean m. In place, since the pool may be large.
+            along = (white @ sums.T).addcmul_(members, lengths[:, None], value=-1)
+            scores = torch.addcmul(-strength * pairs / 2, along, strength * counts, out=along)
+            pool.logits = anchor.addcdiv(scores, members.sub_(counts).square_())
         self.weight = strength * (sums / counts[:, None]) @ whitening
-        self.bias = strength * log_likelihood(0, pairs, counts) - self.weight @ mean
-
-
-def log_likelihood(along: Tensor | float, pairs: Tensor, counts: Tensor) -> Tensor:
-    """x.m - |m|^2 / 2 for a mean m, from x's product with the sum and the sum's with itself."""
-    return along / counts - pairs / counts.square() / 2
+        self.bias = -strength * pairs / counts.square() / 2 - self.weight @ mean

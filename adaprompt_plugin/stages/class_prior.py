@@ -50,8 +50,8 @@ def judge_balance(pool: Pool) -> tuple[Tensor, Tensor]:
 
 def relative_spread(features: Tensor, text: Tensor) -> Tensor:
     """The log of the features' deviation along each class's text, less its mean over classes."""
-    along = features @ F.normalize(text - text.mean(dim=0), dim=-1).T
-    spread = along.var(dim=0, correction=0).clamp(min=TINY**2).log() / 2
+    along = (features - features.mean(dim=0)) @ F.normalize(text - text.mean(dim=0), dim=-1).T
+    spread = along.square().mean(dim=0).clamp(min=TINY**2).log() / 2
     return spread - spread.mean()
 
 

@@ -34,7 +34,7 @@ class NeighbourVote(LinearStage):
         graph, voted = undirected(link_weights(rows, own), rows), own
         total = 1 + graph @ torch.ones_like(own[:, :1])
         for _ in range(ROUNDS):
-            voted = (own + graph @ voted) / total
+            voted = (graph @ voted).add_(own).div_(total)
 
         change = LOGITS_PER_PROBABILITY * (voted - own)
         self.weight, self.bias = ridge_imitation(pool.features, change)
