@@ -9,13 +9,14 @@ from torch import Tensor
 from .log import warn
 
 MOST_PAIRS = 2**24  # Similarities held at once.
-STRIP = 512
+STRIP = 512  # Rows of a symmetric product that are computed at once.
 MOST_EXACT = 100_000  # The exact search takes quadratic time, so Faiss searches among more images.
 PROBED_CELLS = 16
 COPY_TOLERANCE = 1e-3  # Far above float32's rounding, and below what tells two images apart.
 SAME_IMAGE = 0.99995  # The cosine of two encodings of it, even in mixed precision.
 
 
+@torch.no_grad()
 def nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The cosines and rows (points, count) of each unit vector's nearest others, nearest first."""
     count = min(count, len(points) - 1)

@@ -1,5 +1,6 @@
 """Real parts, made small: an open_clip model, a benchmark's files, and the command itself."""
 
+import functools
 import itertools
 import logging
 import os
@@ -14,6 +15,7 @@ from huggingface_hub import constants as hub
 from hypothesis import settings
 from mmengine.logging import MMLogger
 from mmengine.registry import DefaultScope
+from open_clip import SimpleTokenizer
 from small import Outcome, read_results, write_cifar_c, write_clip, write_fitted_clip
 
 from adaprompt_cli import main
@@ -33,6 +35,14 @@ def _session_cache():
     """Keeps fixtures that outlive a test out of the user's own cache."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv('ADAPROMPT_CACHE', folder)
+        yield
+
+
+@pytest.fixture(scope='session', autouse=True)
+def _one_vocabulary():
+    """Reading the tokenizer's takes longer than building a small model."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr('open_clip.factory.SimpleTokenizer', functools.cache(SimpleTokenizer))
         yield
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from processes import FORKS
 
 from adaprompt_plugin.experiments.benchmark import suite, timing
 
@@ -12,7 +13,8 @@ RATIO = r'(\d+\.\d+) \((\d+\.\d+) to (\d+\.\d+)\)'
 
 
 @pytest.mark.slow
-def test_it_prints_ratios_with_their_spread(adaprompt, tiny_clip):
+def test_it_prints_ratios_with_their_spread(adaprompt, tiny_clip, monkeypatch):
+    monkeypatch.setattr(timing, 'PROCESSES', FORKS)  # The next test starts them as a user does.
     flags = ['--classes', 10, '--rounds', 2, '--batches', 2, '--only', 'classes', 'stored']
     methods = ['--methods', 'adaprompt', 'adaprompt_plus']
     outcome = adaprompt('benchmark', '--backbone', tiny_clip, *methods, *flags, 'workers')

@@ -27,7 +27,7 @@ from adaprompt_plugin.files import store_root
 
 pytestmark = pytest.mark.skipif(not cpu_has_int8(), reason='the int8 kernels are for x86')
 WIDE = dict(VISION, patch_size=4, width=256, head_width=64, layers=4)
-INT8, AMX, MERGED = 'int8 on oneDNN', 'bfloat16 on AMX', ', tokens merged'
+INT8, AMX, MERGED = 'int8', 'AMX bfloat16', ', tokens merged'
 HAS_AMX = 'adaprompt_plugin.backbones.quick_blocks.cpu_has_amx'
 PIXELS = torch.from_numpy(pictures(np.arange(11))).permute(0, 3, 1, 2)
 

@@ -173,12 +173,21 @@ class Adapted(torch.nn.Linear):
         return super().forward(x).tanh()
 
 
-@pytest.mark.parametrize('layer', ['out_proj', 'mlp.c_fc', 'mlp.c_proj'])
-def test_a_layer_that_a_user_has_replaced_is_called_in_both_towers(tmp_path, layer):
+EDITS = dict(
+    out_proj=lambda block: setattr(block.attn.out_proj, '__class__', Adapted),
+    c_fc=lambda block: setattr(block.mlp.c_fc, '__class__', Adapted),
+    forward=lambda block: setattr(block.mlp.c_proj, 'forward', lambda x: x[..., :32]),
+    no_bias=lambda block: setattr(block.mlp.c_fc, 'bias', None),
+    no_attention_bias=lambda block: setattr(block.attn, 'in_proj_bias', None),
+    qk_norm=lambda block: setattr(block.attn, 'ln_q', torch.nn.LayerNorm(16)),
+)
+
+
+@pytest.mark.parametrize('edit', EDITS)
+def test_a_block_that_a_user_has_changed_runs_as_it_is_in_both_towers(tmp_path, edit):
     backbone = OpenCLIP(write_clip(tmp_path, quick_gelu=True))
-    for name, module in backbone.clip.named_modules():
-        if name.endswith(layer):
-            module.__class__ = Adapted
+    for transformer in (backbone.clip.visual.transformer, backbone.clip.transformer):
+        EDITS[edit](transformer.resblocks[-1])
     images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     tokens = backbone.text.tokenize(NAMES)
     encoder = backbone.text.encoder(tokens, torch.full_like(tokens, -1), 6144)
@@ -286,6 +295,14 @@ def test_memory_is_bounded_in_the_classes_with_the_same_gradient(tower):
     assert default < 1.2 * held_bytes_and_gradient(tower('clip'), 600)[0]
     assert 5 * tight < default < whole / 2
     assert max(relative_error(gradient, exact), relative_error(same, exact)) < 1e-4
+
+
+def test_a_long_template_holds_no_more_than_a_short_one(tower):
+    short, long = (
+        held_bytes_and_gradient(tower('clip'), 1200, **{'prompts.templates': templates})[0]
+        for templates in (TEMPLATES, ['a ' * 55 + '{}.'])
+    )
+    assert long < 1.2 * short
 
 
 def test_the_causal_tower_runs_over_no_padding_and_each_prompt_once(tower):

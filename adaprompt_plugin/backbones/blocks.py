@@ -16,6 +16,7 @@ QUICK_GELU_SLOPE = 1.702
 # open_clip 3 has the first of each pair.
 ATTENTIONS = nn.MultiheadAttention, open_clip.transformer.Attention
 LINEARS = NonDynamicallyQuantizableLinear, nn.Linear
+ATTENTION_PARAMETERS = {'in_proj_weight', 'in_proj_bias', 'out_proj.weight', 'out_proj.bias'}
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -36,10 +37,14 @@ def norm_parameters(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
 
 def is_standard(block: Any) -> bool:
     """If not, as when an adapter has replaced a layer, the weights do not tell what it computes."""
+    if type(block) is not ResidualAttentionBlock or type(attn := block.attn) not in ATTENTIONS:
+        return False
+    linears = attn.out_proj, block.mlp.c_fc, block.mlp.c_proj
+    parameters = {name for name, _ in attn.named_parameters()}
     return (
-        type(block) is ResidualAttentionBlock
-        and type(block.attn) in ATTENTIONS
-        and all(type(m) in LINEARS for m in (block.attn.out_proj, block.mlp.c_fc, block.mlp.c_proj))
+        parameters == ATTENTION_PARAMETERS
+        and all(type(layer) in LINEARS and layer.bias is not None for layer in linears)
+        and not any('forward' in vars(module) for module in block.modules())
     )
 
 
@@ -93,10 +98,10 @@ def first_outputs(blocks: Any, x: Tensor, bias: Tensor | float = 0) -> Tensor:
     """
     if not len(blocks) or not is_standard(last := blocks[-1]):
         return outputs(blocks, x)[:, 0]
-    normed = last.ln_1(x := outputs(blocks[:-1], x))
-    by_head = (3, last.attn.num_heads, -1)
+    x = outputs(blocks[:-1], x)
+    normed, by_head = last.ln_1(x), (3, last.attn.num_heads, -1)
     to_query, to_key, to_value = last.attn.in_proj_weight.unflatten(0, by_head)
-    query_bias, _, value_bias = last.attn.in_proj_bias.unflatten(0, by_head)
+    query_bias, _, value_bias = last.attn.in_proj_bias.unflatten(0, by_head)  # Keys need no bias.
     query = torch.einsum('nw,hdw->nhd', normed[:, 0], to_query) + query_bias
     scores = torch.einsum('nhd,hdw->nhw', query * query.shape[-1] ** -0.5, to_key) @ normed.mT
     answer = torch.einsum('nhw,hdw->nhd', (scores + bias).softmax(dim=-1) @ normed, to_value)
@@ -110,7 +115,7 @@ def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
     # x sigmoid(ax) is silu(ax) / a. Both factors are applied where the activations are narrow.
     hidden = F.linear(QUICK_GELU_SLOPE * x, mlp.c_fc.weight, QUICK_GELU_SLOPE * mlp.c_fc.bias)
     narrow = F.linear(F.silu(hidden, inplace=not hidden.requires_grad), mlp.c_proj.weight)
-    return mlp.c_proj.bias.add(narrow, alpha=1 / QUICK_GELU_SLOPE)
+    return mlp.c_proj.bias.to(narrow.dtype).add(narrow, alpha=1 / QUICK_GELU_SLOPE)
 
 
 def projected(vit: Any, pooled: Tensor) -> Tensor:

@@ -45,9 +45,9 @@ def on_quick_layers(vit: Any) -> Iterator[FastTower]:
     plain, tokens = vit.transformer.resblocks[:-1], len(vit.positional_embedding)
     for dtype in quick_types(vit.transformer):
         if dtype is torch.bfloat16:
-            name, blocks = 'bfloat16 on AMX', list(map(in_bfloat16, plain))
+            name, blocks = 'AMX bfloat16', list(map(in_bfloat16, plain))
         else:
-            name, blocks = 'int8 on oneDNN', list(map(in_int8, plain, _quantised(plain)))
+            name, blocks = 'int8', list(map(in_int8, plain, _quantised(plain)))
         if min(counts := token_counts(tokens, len(blocks)), default=tokens) < tokens:
             merging = partial(_encode, vit, blocks, counts)
             yield FastTower(f'{name}, tokens merged', merging, dtype, LEAST_MERGED_COSINE)
@@ -68,13 +68,13 @@ def _quantised(blocks: Any) -> list[Quantised]:
 
 def _encode(vit: Any, blocks: list[Block], counts: list[int], images: Tensor) -> Tensor:
     x = vit._embeds(images)
-    sizes = x.new_ones(x.shape[:2])  # How many patches each token stands for.
+    sizes = torch.ones(x.shape[:2])  # How many patches each token stands for.
     for block, count in zip(blocks, counts, strict=True):
         query, key, value = block.heads(block.project(x))
         bias = sizes.log()[:, None, None] if x.shape[1] < len(vit.positional_embedding) else None
         x = block.add_attended(x, attend(query, key, value, bias))
         if count < x.shape[1]:
-            x, sizes = merge(x, sizes, class_attention(query, key, sizes), count)
+            x, sizes = merge(x.float(), sizes, class_attention(query, key, sizes), count)
         x = block.add_mlp(x)
     pooled = first_outputs(vit.transformer.resblocks[-1:], x, sizes.log()[:, None])
     return projected(vit, vit.ln_post(pooled))

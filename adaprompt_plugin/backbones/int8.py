@@ -71,12 +71,10 @@ class Int8Linear:
         top = x.amax(dim=-1, keepdim=True)
         if self.floor is None:
             step, zero = torch.maximum(top, -x.amin(dim=-1, keepdim=True)) / 127 + TINY, 128
-            spare = None
         else:
-            step, zero = (top - self.floor) / 255 + TINY, 0
-            spare = x = x - self.floor
+            step, zero, x = (top - self.floor) / 255 + TINY, 0, x - self.floor
         shift = x.new_full(x.shape[-1:], ROUNDER + zero)
-        rounded = torch.addcmul(shift, x, step.reciprocal(), out=spare)
+        rounded = torch.addcmul(shift, x, step.reciprocal(), out=None if zero else x)
         return rounded.view(torch.int32).to(torch.uint8), step, zero
 
     def __getstate__(self) -> dict[str, Any]:

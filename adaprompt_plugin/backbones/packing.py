@@ -12,6 +12,7 @@ from torch import Tensor
 
 FIXED = -1  # The slot of a token that keeps its own embedding.
 ROW_TOKENS = 48  # Longer rows repeat the prompt less, and spend more on attention.
+REPEATS = 1.25  # Tokens in the rows for each node, with a prompt of the usual length.
 
 Text = list[list[int]]  # The token and the slot at each position.
 
@@ -24,8 +25,13 @@ class Tree(NamedTuple):
     positions: Tensor
     places: Tensor  # Where each node first lies in the flattened rows.
     rows: Tensor  # (rows, length): nodes
-    visible: Tensor  # (rows, length, length): each node sees itself and its ancestors
     ends: Tensor  # (texts,): the node of each text's end token
+    visible: Tensor  # (rows, length, length): each node sees itself and its ancestors
+
+    @property
+    def weight(self) -> int:
+        """Its activations, in tokens. Every row repeats the prompt, and a long one counts."""
+        return max(len(self.tokens), int(self.rows.numel() / REPEATS))
 
     def to(self, device: torch.device) -> 'Tree':
         return Tree(*(tensor.to(device) for tensor in self))
@@ -43,49 +49,55 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 
 class _Sapling:
-    def __init__(self) -> None:
+    """A tree that texts are still being added to."""
+
+    def __init__(self, row_length: int) -> None:
+        self.row_length = row_length
         self.nodes: dict[tuple[int, ...], int] = {}  # By parent, token, slot and position.
-        self.paths: list[list[int]] = []
+        self.rows: list[dict[int, int]] = [{}]  # Each node's column.
+        self.ends: list[int] = []
+
+    def has_room(self, text: Text, most: int) -> bool:
+        in_rows = (len(self.rows) + 1) * self.row_length
+        return not self.ends or max(len(self.nodes) + len(text), in_rows / REPEATS) <= most
 
     def add(self, text: Text) -> None:
-        path = [-1]
+        path, node = [], -1
         for position, (token, slot) in enumerate(text):
-            path.append(self.nodes.setdefault((path[-1], token, slot, position), len(self.nodes)))
-        self.paths.append(path[1:])
+            node = self.nodes.setdefault((node, token, slot, position), len(self.nodes))
+            path.append(node)
+        if len(self.rows[-1].keys() | path) > self.row_length:
+            self.rows.append({})
+        for node in path:
+            self.rows[-1].setdefault(node, len(self.rows[-1]))
+        self.ends.append(node)
 
     def grown(self) -> Tree:
-        most = max(ROW_TOKENS, *map(len, self.paths))
-        rows: list[dict[int, int]] = [{}]  # Each node's column.
-        for path in self.paths:
-            if len(rows[-1].keys() | path) > most:
-                rows.append({})
-            for node in path:
-                rows[-1].setdefault(node, len(rows[-1]))
-
-        length, keys = max(map(len, rows)), list(self.nodes)
+        parents, *columns = zip(*self.nodes, strict=True)
+        length = max(map(len, self.rows))
+        visible = torch.eye(length, dtype=torch.bool).repeat(len(self.rows), 1, 1)
         places: dict[int, int] = {}
-        visible = torch.eye(length, dtype=torch.bool).repeat(len(rows), 1, 1)
-        for number, (row, sees) in enumerate(zip(rows, visible.numpy(), strict=True)):
+        for number, (row, sees) in enumerate(zip(self.rows, visible.numpy(), strict=True)):
             for node, column in row.items():
                 places.setdefault(node, number * length + column)
-                sees[column] |= sees[row.get(keys[node][0], column)]
-        _, tokens, slots, positions = torch.tensor(keys).T
-        padded = [[*row, *[0] * (length - len(row))] for row in rows]
-        where = torch.tensor([*places.values()]), torch.tensor(padded)
-        ends = torch.tensor([path[-1] for path in self.paths])
-        return Tree(tokens, slots, positions, *where, visible, ends)
+                sees[column] |= sees[row.get(parents[node], column)]
+        rows = [[*row, *[0] * (length - len(row))] for row in self.rows]
+        indices = map(torch.tensor, (*columns, [*places.values()], rows, self.ends))
+        return Tree._make([*indices, visible])
 
 
 def pack(tokens: Tensor, slots: Tensor, lengths: Tensor, most: int) -> tuple[list[Tree], Tensor]:
-    """Trees of up to `most` nodes (or of one text), and each text's place among their ends."""
+    """Trees that weigh up to `most` (or hold one text), and the order that restores the texts'."""
     pairs = torch.stack([tokens, slots], dim=-1)
     texts = [row[:length].tolist() for row, length in zip(pairs, lengths, strict=True)]
-    order = sorted(range(len(texts)), key=texts.__getitem__)  # Those that begin alike meet.
-    saplings = [_Sapling()]
-    for number in order:
-        if saplings[-1].nodes and len(saplings[-1].nodes) + len(texts[number]) > most:
-            saplings.append(_Sapling())
+    row_length = max(ROW_TOKENS, 2 * int(lengths.max()))
+    numbers = sorted(range(len(texts)), key=texts.__getitem__)  # Those that begin alike meet.
+    saplings = [_Sapling(row_length)]
+    for number in numbers:
+        if not saplings[-1].has_room(texts[number], most):
+            saplings.append(_Sapling(row_length))
         saplings[-1].add(texts[number])
-    # The last trees' activations are held, and full ones use the room for them best.
-    places = torch.tensor(order).roll(len(saplings[-1].paths)).argsort()
-    return [sapling.grown() for sapling in [saplings[-1], *saplings[:-1]]], places
+    # The unfilled tree goes first. The last ones' activations are held, and should fill their room.
+    *full, unfilled = saplings
+    order = torch.tensor(numbers).roll(len(unfilled.ends)).argsort()
+    return [sapling.grown() for sapling in (unfilled, *full)], order

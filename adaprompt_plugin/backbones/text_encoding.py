@@ -26,9 +26,9 @@ class TextEncoder:
         self.device = text.clip.logit_scale.device
         self.size = min(max_tokens, CPU_PIECE_TOKENS) if self.device.type == 'cpu' else max_tokens
         if text.packable:
-            trees, places = pack(tokens, slots, text.lengths(tokens), self.size)
+            trees, order = pack(tokens, slots, text.lengths(tokens), self.size)
             self.trees = [tree.to(self.device) for tree in trees]
-            self.places = places.to(self.device)
+            self.order = order.to(self.device)
 
     def __call__(self, context: Tensor) -> Tensor:
         """Under `--fast`, many texts go through quick layers, and their gradient is sampled."""
@@ -42,8 +42,8 @@ class TextEncoder:
         if not self._packed:
             return self._join(self._own_pieces(), context)
         tower = self.text.tower
-        pieces = [(partial(_tree_pass, tower, blocks, t), len(t.tokens)) for t in self.trees]
-        return self._join(list(pieces), context)[self.places]
+        pieces: Pieces = [(partial(_tree_pass, tower, blocks, t), t.weight) for t in self.trees]
+        return self._join(pieces, context)[self.order]
 
     @property
     def _packed(self) -> bool:

@@ -37,7 +37,8 @@ class ClassMeans(LinearStage):
             pairs = sums.square().sum(dim=-1) - lengths @ members.square()
             scarcity = FEWEST_CLASSMATES / classmates(members).clamp(min=FEWEST_CLASSMATES)
             strength = self.strength * (1 - scarcity)
-            # x.m - |m|^2 / 2, for the others' mean m. In place, since the pool may be large.
+            # x.m - |m|^2 / 2 for the others' mean m, in few passes over a large pool. It is
+            # (along * counts - pairs / 2) / (counts - members)^2.
             along = (white @ sums.T).addcmul_(members, lengths[:, None], value=-1)
             scores = torch.addcmul(-strength * pairs / 2, along, strength * counts, out=along)
             pool.logits = anchor.addcdiv(scores, members.sub_(counts).square_())

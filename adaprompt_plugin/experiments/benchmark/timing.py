@@ -30,6 +30,7 @@ from .workload import BATCH, Workload, fill_memory
 Chunks = Mapping[torch.dtype | None, int]  # For each precision, the fastest for bare encoding.
 CHUNK_SIZES = dict(cpu=(2, 4, 8, 16, 32), cuda=(32, 64, 128, 256))
 TURNS = 4  # Of each chunk size, before the slowest is dropped.
+PROCESSES = multiprocessing.get_context('spawn')
 GPU_LEAD_IN = 32  # Untimed batches, which use up what was read ahead during a pause.
 
 
@@ -122,7 +123,7 @@ def fastest_chunks(backbone_cfg: Mapping[str, Any]) -> Chunks:
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context('spawn'), _silence) as process:
+    with ProcessPoolExecutor(1, PROCESSES, _silence) as process:
         return process.submit(function, *args).result()
 
 
