@@ -52,7 +52,7 @@ def wide_clip(tmp_path_factory):
 
 
 def fast(name):
-    (backbone := OpenCLIP(name)).set_fast(True)
+    (backbone := OpenCLIP(name)).set_fast(True, may_merge_tokens=True)
     return backbone
 
 
@@ -144,6 +144,15 @@ def test_if_merging_strays_the_tower_keeps_its_tokens(wide_clip, monkeypatch, wa
     assert any(f'{MERGED}", since its features stray' in line for line in warned)
 
 
+@pytest.mark.parametrize(
+    ('method', 'tower'), [('auto', INT8 + MERGED), ('zeroshot', INT8), ('adaprompt', INT8)]
+)
+def test_tokens_are_merged_only_for_a_method_that_bears_it(wide_clip, method, tower):
+    options = dict(classes=['a', 'b'], backbone=wide_clip, device='cpu', fast=True)
+    (backbone := AdaPromptInferencer(method, **options).model.backbone)(PIXELS)
+    assert backbone.speed_settings == dict(fast=tower)
+
+
 def test_amx_merges_tokens_too(on_amx, wide_clip):
     features = (backbone := fast(wide_clip)).features(PIXELS)
     assert backbone.speed_settings == dict(fast=AMX + MERGED)
@@ -226,13 +235,15 @@ class TestCommands:
     def test_the_record_names_the_tower_and_the_store_keeps_it_apart(
         self, adaprompt, wide_clip, data_root, tmp_path
     ):
+        runs = [('auto', '--fast'), ('auto',), ('zeroshot', '--fast'), ('auto', '--fast')]
         records = [
-            run(adaprompt, tmp_path / str(i), 'auto_cifar10c', wide_clip, data_root, *flags)[0]
-            for i, flags in enumerate([['--fast'], [], ['--fast']])
+            run(adaprompt, tmp_path / str(i), f'{name}_cifar10c', wide_clip, data_root, *flags)[0]
+            for i, (name, *flags) in enumerate(runs)
         ]
-        assert [record['stored_images'] for record in records] == [0, 0, 12]
-        assert [r['settings'].get('fast') for r in records] == [INT8 + MERGED, None, INT8 + MERGED]
-        assert [r['settings']['precision'] for r in records] == ['int8', 'float32', 'int8']
+        assert [record['stored_images'] for record in records] == [0, 0, 0, 12]
+        towers = [record['settings'].get('fast') for record in records]
+        assert towers == [INT8 + MERGED, None, INT8, INT8 + MERGED]
+        assert [r['settings']['precision'] for r in records] == ['int8', 'float32', 'int8', 'int8']
 
     @pytest.mark.parametrize('case', ['would be quicker', 'stray', 'tunes it'])
     def test_it_falls_back_with_a_notice_and_predicts_as_without_it(
@@ -262,7 +273,7 @@ class TestCommands:
         files = ['--out', out, '--report', report]
         assert adaprompt('predict', folder, '--classes', 'cat', 'dog', *flags, *files).status == 3
 
-        assert json.loads(report.read_text())['fast'] == INT8 + MERGED
+        assert json.loads(report.read_text())['fast'] == INT8
         rows = list(csv.DictReader(out.read_text('utf-8-sig').splitlines()))
         written, scores = [float(row['confidence']) for row in rows], {}
         for on in (True, False):
@@ -334,7 +345,7 @@ def test_on_clip_it_keeps_the_features_of_real_photographs(yardstick, name, towe
     backbone = OpenCLIP(name, 'openai')
     images = [np.array(backbone.fit(read_image(yardstick.parent / 'real' / p))) for p in paths]
     plain = backbone.features(pixels := torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2))
-    backbone.set_fast(True)
+    backbone.set_fast(True, may_merge_tokens=True)
     features = backbone.features(pixels)
 
     assert backbone.speed_settings == dict(fast=tower)

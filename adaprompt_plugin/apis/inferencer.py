@@ -374,7 +374,7 @@ def _prepare(
     if amp is not None:
         model.backbone.set_amp(amp)
     if fast is not None:
-        model.backbone.set_fast(fast)
+        model.set_fast(fast)
     if classes is not None or not model.classes:
         model.set_classes(
             described(class_list(classes), phrases_of(() if classes is None else classes))

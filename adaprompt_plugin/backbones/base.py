@@ -46,7 +46,7 @@ class Backbone(nn.Module):
         keep_freed_memory()
         self.chunk_size = chunk_size
         self.amp_dtype: torch.dtype | None = None
-        self.fast = self.awaits_fast_tower = False
+        self.fast = self.awaits_fast_tower = self.may_merge_tokens = False
         self.fast_tower: FastTower | None = None
 
     # What a subclass calls, and what it may write.
@@ -158,10 +158,10 @@ class Backbone(nn.Module):
                 warn('This processor has no bfloat16 arithmetic, so --amp runs in float32.')
         self.text.bfloat16 = self.amp_dtype is torch.bfloat16
 
-    def set_fast(self, enabled: bool) -> None:
+    def set_fast(self, enabled: bool, may_merge_tokens: bool = False) -> None:
         """Allow the approximations of `--fast`. The next images decide on the tower."""
         self.fast = self.awaits_fast_tower = self.text.fast = enabled
-        self.fast_tower = None
+        self.fast_tower, self.may_merge_tokens = None, may_merge_tokens
 
     @property
     def speed_settings(self) -> dict[str, str]:
@@ -216,7 +216,7 @@ class Backbone(nn.Module):
         device = self.fast and self.device
         super()._apply(fn, recurse)
         if device and self.device != device:
-            self.set_fast(self.fast)
+            self.set_fast(self.fast, self.may_merge_tokens)
         return self
 
     def _in_chunks(self, encode: Encoder, inputs: Tensor, size: Sequence[int]) -> Tensor:

@@ -41,14 +41,14 @@ class FastTower:
             return self.encode(images).float()
 
 
-def on_quick_layers(vit: Any) -> Iterator[FastTower]:
+def on_quick_layers(vit: Any, may_merge: bool) -> Iterator[FastTower]:
     plain, tokens = vit.transformer.resblocks[:-1], len(vit.positional_embedding)
     for dtype in quick_types(vit.transformer):
         if dtype is torch.bfloat16:
             name, blocks = 'AMX bfloat16', list(map(in_bfloat16, plain))
         else:
             name, blocks = 'int8', list(map(in_int8, plain, _quantised(plain)))
-        if min(counts := token_counts(tokens, len(blocks)), default=tokens) < tokens:
+        if may_merge and min(counts := token_counts(tokens, len(blocks)), default=tokens) < tokens:
             merging = partial(_encode, vit, blocks, counts)
             yield FastTower(f'{name}, tokens merged', merging, dtype, LEAST_MERGED_COSINE)
         yield FastTower(name, partial(_encode, vit, blocks, [tokens] * len(blocks)), dtype)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # By depth. Earlier blocks still work on each patch's detail: merging there loses satellite tiles.
-START, END, LAST_SHARE = 0.55, 0.68, 0.25
+START, END, LAST_SHARE = 0.46, 0.7, 0.35
 FEWEST = 50  # Tokens. A tower with no more than these merges none.
 FAR = 4  # Beyond any cosine distance.
 

@@ -67,7 +67,7 @@ class OpenCLIP(Backbone):
         tower = self.clip.visual
         plain = type(self.clip) in (CLIP, CustomTextCLIP) and type(self).encode is OpenCLIP.encode
         if plain and reads_class_token(tower) and self.device.type == 'cpu':
-            yield from on_quick_layers(tower)
+            yield from on_quick_layers(tower, self.may_merge_tokens)
         yield from super().fast_towers()
 
     def split(self, blocks: int) -> Split:

@@ -51,7 +51,7 @@ class AdaptationHook(Hook):
         model, loader = runner.model, runner.test_dataloader
         checkpoint, resume = start_options(runner)
         model.backbone.set_amp(getattr(runner.test_loop, 'fp16', False))
-        model.backbone.set_fast(self.fast)
+        model.set_fast(self.fast)
         model.set_classes(classes_of(loader.dataset))
         if checkpoint:
             model.load_state(checkpoint)

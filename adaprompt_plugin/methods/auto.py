@@ -40,6 +40,7 @@ class Auto(Method):
 
     remembered: tuple[str, ...] = ('text', 'template_weights')
     fits_at_once = True
+    bears_merged_tokens = True  # They draw features towards the mean, which the stages take out.
     stage_chain: StageChain
 
     def __init__(

@@ -23,6 +23,8 @@ class StreamModel(BaseModel):
 
     #: If set, pixels come in the place of features.
     tunes_image_tower = False
+    #: If set, `--fast` may merge tokens. That costs zero-shot about a point on hard images.
+    bears_merged_tokens = False
 
     def __init__(self, backbone: Cfg | Backbone, data_preprocessor: Cfg | None = None) -> None:
         if isinstance(data_preprocessor, dict) and data_preprocessor:
@@ -38,6 +40,9 @@ class StreamModel(BaseModel):
                 raise UserError(f'data_preprocessor.{name} needs a value for each of 3 colours.')
             if torch.is_tensor(given) and not torch.allclose(given.flatten() / 255, own, atol=1e-3):
                 warn(f"data_preprocessor.{name} is not the backbone's own, and takes its place.")
+
+    def set_fast(self, enabled: bool) -> None:
+        self.backbone.set_fast(enabled, self.bears_merged_tokens)
 
     @torch.no_grad()
     def prepare(self, inputs: Tensor, rgb: bool = True) -> Tensor:

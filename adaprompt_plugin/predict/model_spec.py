@@ -59,7 +59,7 @@ class ModelSpec:
     def build(self) -> Method:
         model = build(MODELS, self.cfg.model).to(self.device).eval()
         model.backbone.set_amp(self.description.amp)
-        model.backbone.set_fast(self.description.fast)
+        model.set_fast(self.description.fast)
         model.config_settings = self.description.method
         model.set_classes(described(self.classes, self.phrases))
         if self.state:

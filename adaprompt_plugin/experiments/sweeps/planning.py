@@ -61,8 +61,9 @@ class Planner:
         run, values = check_config(cfg), cfg.to_dict()
         shared = self._settings(run, cfg)
         data = self._summarise_data(dict(cfg.test_dataloader.dataset), run.protocol)
-        encoder, limit = [shared['backbone'], run.amp, run.fast], shared['protocol']['limit']
-        method = find_class(MODELS, cfg.model)
+        method, limit = find_class(MODELS, cfg.model), shared['protocol']['limit']
+        merging = run.fast and getattr(method, 'bears_merged_tokens', False)
+        encoder = [shared['backbone'], run.amp, run.fast, merging]
         code = self._reader.used_by([method, shared, values['model'], values['test_dataloader']])
 
         def add_unit(seed: int, corruption: str | None) -> str:
