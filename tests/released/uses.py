@@ -27,7 +27,7 @@ FEW = '--corruptions fog --limit 4'
 SMALL_BUFFER = '--cfg-options model.buffer.capacity=8 model.buffer.threshold=0.3'
 METHODS = ('adaprompt', 'adaprompt_plus', 'adaprompt_released', 'cliptta', 'tda', 'tent', 'tpt')
 METHODS += ('tpt_continual', 'zero', 'zeroshot')
-PROTOCOLS = ('batch_size_1', 'class_sorted', 'continual', 'dirichlet', 'few_classes', 'gradual')
+PROTOCOLS = ('batch_size_1', 'class_sorted', 'continual', 'few_classes', 'gradual')
 PROTOCOLS += ('mixed', 'reset')
 ADAPROMPT, PLUS, ZEROSHOT = (
     f'configs/{name}_cifar10c.py' for name in ('adaprompt', 'adaprompt_plus', 'zeroshot')
@@ -62,6 +62,9 @@ RUNS = {
         f'--protocol configs/_base_/protocols/{name}.py'
         for name in PROTOCOLS
     },
+    # Adam's first step follows each gradient's sign. With seed 0, rounding decides one of them.
+    'dirichlet': f'{ADAPROMPT} {BOTH} --limit 20 --seed 1 {SMALL_BUFFER} '
+    '--protocol configs/_base_/protocols/dirichlet.py',
     'plus_options': f'{PLUS} {FOG} --cfg-options model.class_prior=none model.discriminant=2.0 '
     'model.calibrate=False model.local_prior=False model.memory=32 model.interval=16 '
     'model.tune=False test_dataloader.sampler.shuffle=False',
