@@ -145,7 +145,8 @@ def test_if_merging_strays_the_tower_keeps_its_tokens(wide_clip, monkeypatch, wa
 
 
 @pytest.mark.parametrize(
-    ('method', 'tower'), [('auto', INT8 + MERGED), ('zeroshot', INT8), ('adaprompt', INT8)]
+    ('method', 'tower'),
+    [('auto', INT8 + MERGED), ('adaprompt', INT8 + MERGED), ('zeroshot', INT8), ('tda', INT8)],
 )
 def test_tokens_are_merged_only_for_a_method_that_bears_it(wide_clip, method, tower):
     options = dict(classes=['a', 'b'], backbone=wide_clip, device='cpu', fast=True)

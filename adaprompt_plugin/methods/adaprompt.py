@@ -32,6 +32,7 @@ class AdaPrompt(Method):
     """
 
     saved_options = ('ensemble',)
+    bears_merged_tokens = True
 
     def __init__(
         self,
