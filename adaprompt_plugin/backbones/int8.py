@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TINY = 1e-12
-# A product of fewer rows rounds otherwise. The integers would magnify that, and an image's feature
-# would depend on its batch.
+# A float product of any other number of rows rounds otherwise. The integers would magnify that, and
+# an image's feature would depend on its batch.
 ROWS = 8
 ROUNDER = 3 * 2**22  # Added to a small float32, it rounds that into the sum's lowest byte.
 
@@ -62,9 +62,13 @@ class Int8Linear:
             levels, 1.0, zero, *weights, None, 1.0, 0, torch.float32, 'none', [], ''
         )
         torch.addcmul(offset, y, step, out=y)
-        first = F.pad(self.input_scale * x[:, 0], (0, 0, 0, -len(x) % ROWS))
-        y[:, 0] = self.scale * F.linear(first, self.weight, self.bias)[: len(x)]
+        y[:, 0] = self.scale * self._in_float(self.input_scale * x[:, 0])
         return y
+
+    def _in_float(self, x: Tensor) -> Tensor:
+        # For so few rows, the product is nearly twice as quick with the weights on the left.
+        parts = F.pad(x, (0, 0, 0, -len(x) % ROWS)).split(ROWS)
+        return torch.cat([(self.weight @ part.T).T for part in parts])[: len(x)] + self.bias
 
     def _levels(self, x: Tensor) -> tuple[Tensor, Tensor, int]:
         """Bytes, each token's step, and the byte that stands for zero or for the floor."""
