@@ -22,6 +22,7 @@ from .blocks import has_hooks, norm_parameters
 from .fast import CHECKED_IMAGES, FastTower, first_faithful, half_precision
 from .text import TextTower
 from .text_encoding import Encoder
+from .threads import side_by_side
 
 CPU_CHUNK_PIXELS = 8 * 224 * 224  # More than this falls out of the cache and runs slower.
 
@@ -33,8 +34,8 @@ class Backbone(nn.Module):
     and `split`.
 
     Args:
-        chunk_size: Images through the image tower at once. By default a few on a CPU, and the
-            whole batch on a GPU.
+        chunk_size: Images through the image tower at once. By default the whole batch on a GPU,
+            and on a CPU a few, or a few for each thread.
     """
 
     out_indices = (0,)  # mmpretrain's vis_tsne.py reads this.
@@ -198,6 +199,9 @@ class Backbone(nn.Module):
             return torch.bfloat16 if native else torch.float16
         return torch.bfloat16 if self.device.type == 'cpu' and cpu_has_bfloat16() else None
 
+    def _is_thread_safe(self) -> bool:
+        return False
+
     def _obstacle_to_fast(self) -> str | None:
         if any(parameter.requires_grad for parameter in self.clip.visual.parameters()):
             return 'the method tunes it'
@@ -222,7 +226,7 @@ class Backbone(nn.Module):
     def _in_chunks(self, encode: Encoder, inputs: Tensor, size: Sequence[int]) -> Tensor:
         """Run `encode` at the backbone's precision, on a few images of `size` at a time."""
         chunk = self.chunk_size or max(1, len(inputs))
-        if self.chunk_size is None and self.device.type == 'cpu':
+        if by_cache := self.chunk_size is None and self.device.type == 'cpu':
             chunk = max(1, CPU_CHUNK_PIXELS // (size[0] * size[1]))
         tensors = (inputs, *self.clip.visual.parameters()) if torch.is_grad_enabled() else ()
         gradients = any(tensor.requires_grad for tensor in tensors)
@@ -230,13 +234,16 @@ class Backbone(nn.Module):
         underflows = self.amp_dtype is torch.float16 and gradients
         amp = self.amp_dtype is not None and not underflows
         # With gradients, every chunk's activations are held, so smaller chunks would not help.
-        setting = f'model.backbone.chunk_size (now {chunk}) with --cfg-options'
-        with (
-            memory_bounded_by('--batch-size' if gradients else setting),
-            torch.autocast(self.device.type, self.amp_dtype, amp, cache_enabled=False),
-            exact_float32(self.device),
-        ):
-            parts = [encode(part) for part in inputs.split(chunk)]
+        option = f'model.backbone.chunk_size (now {chunk}) with --cfg-options'
+        setting = '--batch-size' if gradients else option
+
+        def at_precision(part: Tensor) -> Tensor:
+            with torch.autocast(self.device.type, self.amp_dtype, amp, cache_enabled=False):
+                return encode(part)
+
+        each: Any = side_by_side if by_cache and not gradients and self._is_thread_safe() else map
+        with memory_bounded_by(setting), exact_float32(self.device):
+            parts = list(each(at_precision, inputs.split(chunk)))
         return torch.cat(parts).float()
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..registry import MODELS
 from .base import Backbone, Split, cut
-from .blocks import first_outputs, has_hooks, outputs, projected
+from .blocks import first_outputs, has_hooks, is_standard, outputs, projected
 from .fast import FastTower, on_quick_layers
 from .weights import HUB, Weights
 
@@ -84,6 +84,12 @@ class OpenCLIP(Backbone):
             tail.append(tower.attnpool)
             return Split(self, partial(_resnet_front, tower, front), tail, [*tail.parameters()])
         return super().split(blocks)
+
+    def _is_thread_safe(self) -> bool:
+        """Where no code of a user's runs."""
+        tower = self.clip.visual
+        plain = type(self) is OpenCLIP and type(self.clip) in (CLIP, CustomTextCLIP)
+        return plain and _has_shortcut(tower) and all(map(is_standard, tower.transformer.resblocks))
 
 
 def reads_class_token(tower: Any) -> bool:

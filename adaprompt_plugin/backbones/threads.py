@@ -1,0 +1,29 @@
+"""Chunks of images side by side on a CPU. Threads that share a chunk wait after every layer."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+
+def side_by_side(encode: Callable[[Tensor], Tensor], chunks: Sequence[Tensor]) -> list[Tensor]:
+    """`encode` of each chunk, without gradients, on teams of torch's threads with equal work."""
+    threads = torch.get_num_threads()
+    teams = math.gcd(threads, len(chunks)) if len(chunks[0]) == len(chunks[-1]) else 1
+    # A tracer or a counter of operations sees only the thread that started it.
+    if teams == 1 or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
+        return list(map(encode, chunks))
+
+    def start_team() -> None:
+        torch.get_num_threads()  # A thread's first use of torch resets its count.
+        torch.set_num_threads(threads // teams)
+        torch.set_grad_enabled(False)
+
+    try:
+        with ThreadPoolExecutor(teams, initializer=start_team) as pool:
+            return list(pool.map(encode, chunks))
+    finally:
+        torch.set_num_threads(threads)  # The teams have also set it for threads yet to come.
