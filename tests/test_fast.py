@@ -68,6 +68,15 @@ def test_features_are_near_the_plain_ones_in_any_batch_and_in_a_copy(wide_clip):
     assert torch.equal(backbone.features(PIXELS), plain)
 
 
+def test_a_new_revision_retires_only_the_fast_stored_features(wide_clip, monkeypatch):
+    plain, backbone = OpenCLIP(wide_clip), fast(wide_clip)
+    backbone(PIXELS)
+    keys = plain.feature_key(), backbone.feature_key()
+    monkeypatch.setattr('adaprompt_plugin.backbones.base.REVISION', 0)
+    assert plain.feature_key() == keys[0]
+    assert backbone.feature_key() != keys[1]
+
+
 @pytest.mark.parametrize('quick_gelu', [False, True])
 def test_amx_runs_both_towers_in_bfloat16(on_amx, tmp_path, quick_gelu):
     name = write_clip(

@@ -19,7 +19,7 @@ from ..errors import UserError, memory_bounded_by, require_count, require_finite
 from ..files import digest
 from ..log import warn
 from .blocks import has_hooks, norm_parameters
-from .fast import CHECKED_IMAGES, FastTower, first_faithful, half_precision
+from .fast import CHECKED_IMAGES, REVISION, FastTower, first_faithful, half_precision
 from .text import TextTower
 from .text_encoding import Encoder
 from .threads import side_by_side
@@ -190,6 +190,7 @@ class Backbone(nn.Module):
         """A name for everything but the image that its features depend on."""
         libraries = [open_clip.__version__, Image.__version__]
         numerics = [self.precision, self.device.type, *self.speed_settings.values()]
+        numerics += [f'revision {REVISION}'] if self.fast_tower else []
         weights = [self.identity['sha256'], self.identity['activation']]
         return digest([weights, self._architecture, self.preprocess_cfg, numerics, libraries])
 
