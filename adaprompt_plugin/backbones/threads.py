@@ -1,6 +1,7 @@
 """Chunks of images side by side on a CPU. Threads that share a chunk wait after every layer."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +14,9 @@ def side_by_side(encode: Callable[[Tensor], Tensor], chunks: Sequence[Tensor]) -
     """`encode` of each chunk, without gradients, on teams of torch's threads with equal work."""
     threads = torch.get_num_threads()
     teams = math.gcd(threads, len(chunks)) if len(chunks[0]) == len(chunks[-1]) else 1
-    # A tracer or a counter of operations sees only the thread that started it.
-    if teams == 1 or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
+    # A program that calls from threads of its own shares out the cores itself.
+    in_main = (main := threading.main_thread()) is threading.current_thread() and main.is_alive()
+    if teams == 1 or not in_main or _is_observed():
         return list(map(encode, chunks))
 
     def start_team() -> None:
@@ -27,3 +29,16 @@ def side_by_side(encode: Callable[[Tensor], Tensor], chunks: Sequence[Tensor]) -
             return list(pool.map(encode, chunks))
     finally:
         torch.set_num_threads(threads)  # The teams have also set it for threads yet to come.
+
+
+def _is_observed() -> bool:
+    """By something that follows, or expects, only the thread that started it."""
+    return bool(
+        torch.jit.is_tracing()
+        or torch.autograd._profiler_enabled()
+        or is_in_torch_dispatch_mode()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.nn.modules.module._global_forward_hooks
+        or torch.nn.modules.module._global_forward_pre_hooks
+    )
