@@ -21,9 +21,8 @@ from .text_encoding import Encoder
 CHECKED_IMAGES = 4
 LEAST_COSINE = 0.97  # To the plain features, in the mean. With OpenAI's weights it is over 0.99.
 LEAST_MERGED_COSINE = 0.985  # Stricter, since the same tower without merging comes next.
-REVISION = (
-    2  # With a tower's name it keys stored features. Raise it if even their rounding changes.
-)
+# With a tower's name it keys stored features. Raise it if even their rounding changes.
+REVISION = 2
 KIND, FORMAT = 'int8 tower', 1
 
 

@@ -51,7 +51,7 @@ class OpenCLIP(Backbone):
         tower = self.clip.visual
         if (side := images.shape[-1]) in list(self.costs_by_side())[1:]:
             return _encode_smaller(tower, images, side)
-        if type(self.clip) in (CLIP, CustomTextCLIP) and _has_shortcut(tower):
+        if self._takes_own_pass():
             return _vit_tail(tower, tower.transformer.resblocks, tower._embeds(images))
         return self.clip.encode_image(images)
 
@@ -85,11 +85,13 @@ class OpenCLIP(Backbone):
             return Split(self, partial(_resnet_front, tower, front), tail, [*tail.parameters()])
         return super().split(blocks)
 
+    def _takes_own_pass(self) -> bool:
+        return type(self.clip) in (CLIP, CustomTextCLIP) and _has_shortcut(self.clip.visual)
+
     def _is_thread_safe(self) -> bool:
         """Where no code of a user's runs."""
-        tower = self.clip.visual
-        plain = type(self) is OpenCLIP and type(self.clip) in (CLIP, CustomTextCLIP)
-        return plain and _has_shortcut(tower) and all(map(is_standard, tower.transformer.resblocks))
+        plain = type(self) is OpenCLIP and self._takes_own_pass()
+        return plain and all(map(is_standard, self.clip.visual.transformer.resblocks))
 
 
 def reads_class_token(tower: Any) -> bool:
