@@ -1,26 +1,16 @@
-"""Folders, lists, class files and label files, as people save them."""
+"""Folders, lists and class files, as people save them."""
 
-import csv
-import io
-import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from mmengine.logging import MMLogger
 
 from adaprompt_plugin import UserError
+from adaprompt_plugin.predict.class_folders import classes_from_folders, labels_from_folders
 from adaprompt_plugin.predict.classes import read_classes
 from adaprompt_plugin.predict.inputs import Inputs
-from adaprompt_plugin.predict.true_labels import (
-    classes_from_folders,
-    labels_from_folders,
-    read_labels,
-)
 
 NAMES = ['cat, tabby', '海狮', 'Ёж']
-IMAGES = ['photos/a/1.png', 'photos/b/1.png', 'photos/b/2.JPG']
 
 
 @pytest.fixture(autouse=True)
@@ -71,12 +61,6 @@ def test_a_systems_thumbnails_and_copies_are_no_photos(system):
 def test_a_class_that_two_joined_files_share_is_one_class(warned, name, text):
     assert read_classes(write(name, text)) == ['cat', 'dog', 'fox']
     assert len(warned) == 1 and 'Each is one class' in warned[0]
-
-
-def test_invisible_characters_do_not_part_a_label_from_its_class():
-    table = write('l.csv', 'path,label\na/1.png,dog\u200e\n\ufeffpath,label\n2.JPG,cat\n')
-    labels = read_labels(table, IMAGES, ['\u200bcat', 'dog'])
-    assert (labels.values.tolist(), labels.unused) == ([1, -1, 0], [])
 
 
 def test_a_wildcard_may_bring_other_files_along():
@@ -162,57 +146,6 @@ def test_another_encoding_is_refused():
     Path('c.txt').write_text('café\nthé\n', 'cp1252')
     with pytest.raises(UserError, match='Save it as UTF-8'):
         read_classes('c.txt')
-
-
-@pytest.mark.parametrize(
-    ('name', 'text'),
-    [
-        ('l.csv', 'path,label\nphotos/a/1.png,Ёж\nphotos/b/2.JPG,"cat, tabby"\n'),
-        ('photos/l.csv', 'Class;File Name\nёж;a\\1.png\nCAT, TABBY;./b/2.JPG\n;b/1.png\n'),
-        (
-            'l.csv',
-            '\ufeffLabels\r\n\r\nid,image,label\r\n7,a/1,Ёж\r\n8,2.jpg,"cat, tabby"\r\n,,\r\n',
-        ),
-    ],
-)
-def test_label_files_as_they_are_saved(name, text):
-    assert read_labels(write(name, text), IMAGES, NAMES).values.tolist() == [2, -1, 0]
-
-
-@pytest.mark.parametrize(
-    ('rows', 'cause'),
-    [
-        ('1.png,cat', 'could be photos/a/1.png or photos/b/1.png'),
-        ('2.JPG,dgo', "line 2: Unknown class 'dgo'"),
-        ('2.JPG,1', 'names in the place of numbers'),
-        ('2.JPG,cat\nb/2.JPG,dog', "line 3: b/2.JPG has the label 'cat' too"),
-        ('c/2.JPG,cat', 'labels none of the images'),
-    ],
-)
-def test_a_doubtful_label_is_refused_with_its_line(rows, cause):
-    with pytest.raises(UserError, match=cause):
-        read_labels(write('l.csv', f'path,label\n{rows}\n'), IMAGES, ['cat', 'dog'])
-
-
-@given(
-    names=st.lists(st.text('aб猫,;|"', max_size=5), min_size=3, max_size=3),
-    separator=st.sampled_from(',;\t|'),
-    line_end=st.sampled_from(['\n', '\r\n', '\r']),
-    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    title=st.sampled_from([[], [['Labels']], [['Survey; May, 2024', ''], []]]),
-    encoding=st.sampled_from(['utf-8', 'utf-8-sig']),
-    order=st.permutations(range(3)),
-)
-def test_labels_do_not_depend_on_how_the_table_was_saved(
-    names, separator, line_end, quoting, title, encoding, order
-):
-    classes = [f'{name}{number}' for number, name in enumerate(names)]
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter=separator, lineterminator=line_end, quoting=quoting)
-    writer.writerows([*title, ['Path', 'Label'], *([IMAGES[i], classes[i]] for i in order)])
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, 'l.csv').write_bytes(text.getvalue().encode(encoding))
-        assert read_labels(Path(folder, 'l.csv'), IMAGES, classes).values.tolist() == [0, 1, 2]
 
 
 def test_folders_are_tied_to_classes_by_name_and_not_by_position():

@@ -14,6 +14,7 @@ from ..methods.teaching import cannot_be_taught
 from ..phrases import Classes
 from ..registry import STAGES
 from ..stages import TaughtLabels
+from .class_folders import classes_from_folders, labels_from_folders
 from .classes import check_names, read_classes
 from .export import check_export
 from .inputs import Inputs
@@ -23,7 +24,7 @@ from .pictures import Gallery
 from .review.page import check_page
 from .taught import Taught, read_taught
 from .tree import check_tree
-from .true_labels import Labels, classes_from_folders, labels_from_folders, read_labels
+from .true_labels import Labels, read_labels
 from .writing import check_output
 
 ROW_OVERHEAD = 12  # Bytes of a row for each class in it, beside the name.

@@ -1,4 +1,4 @@
-"""The true class of each image, from its folder or from a table."""
+"""The true class of each image, from a table."""
 
 import os
 import unicodedata
@@ -10,11 +10,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ..errors import UserError, abridge, unknown
+from ..errors import UserError, unknown
 from ..files import PathLike
 from ..text_files import fold, visible
-from .classes import CLASS_HEADINGS, check_names
-from .inputs import Inputs
+from .classes import CLASS_HEADINGS
 from .tables import read_columns
 
 UNLABELLED = -1
@@ -31,27 +30,6 @@ HEADINGS = dict(
 class Labels:
     values: np.ndarray  # For each image, the index of its class, or UNLABELLED.
     unused: list[str] = field(default_factory=list)  # Paths in the table that name no image.
-
-
-def classes_from_folders(inputs: Inputs) -> list[str]:
-    names = sorted({folder for folder in inputs.folders if folder})
-    check_names(names, 'Put the images into one folder for each class')
-    return names
-
-
-def labels_from_folders(inputs: Inputs, classes: Sequence[str]) -> Labels:
-    find_class = class_finder(classes)
-    folders = {folder for folder in inputs.folders if folder}
-    for folder in sorted(folders):
-        if find_class(folder) is None:
-            raise UserError(f'The folder {folder!r} has no class. {_advice(folder, classes)}')
-    present = set(map(find_class, folders | inputs.subfolders))
-    if absent := [repr(name) for name in classes if find_class(name) not in present]:
-        raise UserError(
-            f'There is no folder for the class {abridge(absent)}. '
-            'Correct the name, or make an empty folder if it has no images.'
-        )
-    return Labels(np.array([find_class(f) if f else UNLABELLED for f in inputs.folders]))
 
 
 def read_labels(
