@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from mmengine.config import Config
@@ -112,8 +113,9 @@ def test_onnxruntime_alone_gives_the_inferencers_probabilities(
         Image.open(path).resize(size).save(path)
     inferencer = AdaPromptInferencer(method, classes=['cat', 'ёж', '海狮'], backbone=tiny_clip)
     inferencer.fit(paths)
-    if method == 'auto':
-        inferencer.teach(paths[1:4], ['cat', 'ёж', '海狮'])
+    if method == 'auto':  # Other pictures, since the inferencer answers those with their labels.
+        others = [Image.open(path).rotate(90) for path in paths[3:6]]
+        inferencer.teach(others, ['cat', 'ёж', '海狮'])
     inferencer.export('classifier.onnx')
 
     blocks = re.findall(r'```python\n(.*?)```', (REPOSITORY / 'docs/review.md').read_text(), re.S)
@@ -124,3 +126,23 @@ def test_onnxruntime_alone_gives_the_inferencers_probabilities(
     np.testing.assert_allclose(np.load('out.npz')['p'], expected, atol=1e-4)
     assert np.load('out.npz')['classes'].tolist() == inferencer.classes
     assert bytes(REPOSITORY) not in Path('classifier.onnx').read_bytes()
+
+
+def test_onnx_holds_what_was_learnt_and_no_taught_picture(tiny_clip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = write_photos('photos', count=12)
+    inferencer = AdaPromptInferencer('auto', classes=CLASSES, backbone=tiny_clip)
+    inferencer.fit(paths)
+    inferencer.teach(paths[:3], CLASSES[::-1])
+    inferencer.export('classifier.onnx')
+    inferencer.export(FILE)
+
+    backbone, learnt = inferencer.model.backbone, load_file(FILE)
+    pixels = np.stack([backbone.fit(Image.open(path)) for path in paths[:3]])
+    z = backbone.features(torch.from_numpy(pixels).permute(0, 3, 1, 2))
+    logits = (z @ learnt['text'].mT).log_softmax(-1).logsumexp(0) + z @ learnt['weight'].T
+    expected = (logits + learnt['bias']).softmax(-1)
+    session = onnxruntime.InferenceSession('classifier.onnx')
+    for count in (1, 3):
+        (found,) = session.run(None, dict(pixels=pixels[:count]))
+        np.testing.assert_allclose(found, expected[:count], atol=1e-4)

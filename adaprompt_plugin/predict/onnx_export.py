@@ -14,8 +14,6 @@ from torch import Tensor, nn
 from ..errors import UserError, first_line
 from ..methods import Method
 from ..methods.classifier import Classifier
-from ..neighbours import SAME_IMAGE
-from ..stages.taught_labels import SURE
 
 MOST_BYTES = 2 * 10**9  # Of one protobuf message.
 RESIZING = dict(
@@ -46,20 +44,12 @@ class Pipeline(nn.Module):
         super().__init__()
         self.backbone = model.backbone
         self.text, self.weight, self.bias = (part.detach().clone() for part in classifier)
-        lessons = model.stage_chain.lessons if model.stage_chain else None
-        self.taught = (
-            (lessons.features, lessons.labels) if lessons and len(lessons.labels) else None
-        )
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = self.backbone.normalize(pixels.permute(0, 3, 1, 2))
         z = F.normalize(self.backbone.encode(images), dim=-1)
         each = (z @ self.text.mT).log_softmax(dim=-1)
         logits = each.logsumexp(dim=0) + z @ self.weight.T + self.bias
-        if self.taught:
-            cosines, rows = (z @ self.taught[0].T).max(dim=-1, keepdim=True)
-            own = self.taught[1][rows] == torch.arange(len(self.bias), device=z.device)
-            logits = torch.where(cosines >= SAME_IMAGE, SURE * own.float(), logits)
         return logits.softmax(dim=-1)
 
 
