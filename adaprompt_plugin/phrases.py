@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .class_names import prompt_words
+from .class_names import Name, prompt_words, warn_of_names
 from .errors import UserError
+from .former_names import former_wordings
 
 #: Names, or for each name the phrases that stand for it. Without phrases, the name does.
 Classes = Sequence[str] | Mapping[str, Any]
 Phrases = dict[str, list[str]]
 
 ARTICLE = re.compile(r'^(an?|the)\s+', re.IGNORECASE)
+LETTER = re.compile(r'([b-hB-H])\s')
 
 
 def phrases_of(classes: Classes) -> Phrases:
@@ -38,9 +40,31 @@ def described(names: Sequence[str], phrases: Phrases) -> Classes:
 def wordings(classes: Classes) -> list[list[str]]:
     """For each class, all that may take the place of a template's {}."""
     names, phrases = list(classes), phrases_of(classes)
-    # Templates bring their own article, and would read 'a photo of a a tin can'.
-    bare = {name: [ARTICLE.sub('', phrase) for phrase in own] for name, own in phrases.items()}
-    return [bare.get(n, [word]) for n, word in zip(names, prompt_words(names), strict=True)]
+    # Beside 'B grade apple', the first word of 'A grade apple' is a letter and no article.
+    texts = (text for name in names for text in phrases.get(name, [name]))
+    letters = (match[1] for match in map(LETTER.match, texts) if match)
+    lettered = tuple({'A ' if letter.isupper() else 'a ' for letter in letters})
+
+    def bare(phrase: str) -> str:
+        """Templates bring their own article, and would read 'a photo of a a tin can'."""
+        return phrase if phrase.startswith(lettered) else ARTICLE.sub('', phrase)
+
+    return [
+        (isinstance(name, Name) and name.words) or list(map(bare, phrases.get(name, ()))) or [word]
+        for name, word in zip(names, prompt_words(names), strict=True)
+    ]
+
+
+def with_saved_words(names: Sequence[str], saved: Mapping[str, Any]) -> list[str]:
+    """The classes of a saved state keep the words that it was adapted to."""
+    words = saved.get('words') or former_wordings(saved['classes'], saved.get('phrases', {}))
+    by_name = dict(zip(saved['classes'], words, strict=True))
+    return [Name(name, by_name[name], fixed=True) if name in by_name else name for name in names]
+
+
+def warn_of_classes(classes: Classes) -> None:
+    phrases, pairs = phrases_of(classes), zip(classes, wordings(classes), strict=True)
+    warn_of_names([(str(name), words[0]) for name, words in pairs if name not in phrases])
 
 
 def class_features(features: Tensor, counts: Sequence[int]) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .backbones.packing import FIXED
 from .backbones.text import TextTower
+from .distinct_texts import check_distinct, filled, require_fit
 from .errors import UserError, require_count
 from .phrases import Classes, class_features, wordings
 from .prompt_sources import Texts, open_source
@@ -90,11 +91,10 @@ class PromptEnsemble(nn.Module):
     def _fill_templates(self, classes: Classes) -> Texts:
         by_class = wordings(classes)
         words = [word for own in by_class for word in own]
-        texts = [t.replace('{}', word).replace('_', ' ') for t in self.templates for word in words]
-        for index in self.tower.overflows(texts).nonzero()[:1]:
-            name = words[int(index) % len(words)]
-            raise UserError(f'The class name {name!r} is too long for the text tower. Shorten it.')
+        require_fit(self.tower, self.templates, words)
+        check_distinct(self.tower, list(classes), by_class)
 
+        texts = [filled(template, word) for template in self.templates for word in words]
         tokens = self.tower.tokenize(texts)
         slots = torch.full_like(tokens, FIXED).unflatten(0, (len(self.templates), -1))
         widths = [span.stop - span.start for span in self._spans]

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .backbones import Backbone
 from .backbones.packing import FIXED
+from .distinct_texts import filled
+from .log import info
 from .phrases import Classes, class_features, wordings
 
 PROBES = 32  # Templates are compared on this many classes, so the cost does not grow with more.
@@ -116,7 +118,8 @@ class TemplateContest:
 
     def __init__(self, backbone: Backbone, own: Sequence[str], others: Sequence[str]) -> None:
         self.backbone, self.own = backbone, own
-        self.templates = list(dict.fromkeys([*own, *others]))
+        self.offered = list(dict.fromkeys([*own, *others]))
+        self.templates = self.offered
         self.names: list[list[str]] = []
         self._encoded: dict[tuple[str, int], Tensor] = {}
 
@@ -124,6 +127,7 @@ class TemplateContest:
         """The features (classes, dim) of a file of prompts compete as the one own template."""
         if (names := wordings(classes)) != self.names:
             self.names, self._encoded = names, {}
+            self.templates = self._those_that_fit()
         self._probed = slice(None, None, math.ceil(len(names) / PROBES))
         if from_file is not None:
             for features in (from_file, from_file[self._probed]):
@@ -159,12 +163,25 @@ class TemplateContest:
         own = self._encode(self.own, self.names).mean(dim=0)
         return F.normalize(won.lerp(own, OWN_SHARE), dim=-1)
 
+    def _those_that_fit(self) -> list[str]:
+        """A template that the text tower would cut for some class stays out of the contest."""
+        tower, words = self.backbone.text, [word for own in self.names for word in own]
+        fitting = [
+            template
+            for template in self.offered
+            if template in self.own
+            or not tower.overflows([filled(template, word) for word in words]).any()
+        ]
+        if left_out := len(self.offered) - len(fitting):
+            info(f'{left_out} broad templates are too long for the text tower, and are left out.')
+        return fitting
+
     def _encode(self, templates: Sequence[str], names: Sequence[Sequence[str]]) -> Tensor:
         """(templates, names, dim). Few texts at a time would leave the processor idle."""
         tower, words = self.backbone.text, [word for own in names for word in own]
         missing = [t for t in templates if (t, len(names)) not in self._encoded]
         for group in chunked(missing, max(1, TEXTS // len(words))):
-            texts = [t.replace('{}', word).replace('_', ' ') for t in group for word in words]
+            texts = [filled(t, word) for t in group for word in words]
             tokens = tower.tokenize(texts)
             encoder = tower.encoder(tokens, torch.full_like(tokens, FIXED), TOKENS)
             _, no_context = tower.locate('')

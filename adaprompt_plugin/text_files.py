@@ -4,26 +4,52 @@ import re
 import unicodedata
 from pathlib import Path
 
+from bs4 import UnicodeDammit
+from ftfy.badness import is_bad
+
 from .errors import UserError
 from .files import PathLike
 
-BOM = '\ufeff'  # Files that were joined end to end have one at each seam.
+ENCODINGS = 'utf-8', 'utf-16le', 'utf-16be', 'windows-1252'
+# Other code pages decode as Windows-1252 too, but give what no Western European word holds.
+GARBLED = re.compile(
+    r"""
+      [À-ÿ]{4}                                               # A long run of accented letters.
+    | (?<![\w\x80-\uffff]) [\x80-\uffff]+ [À-ÿ] (?!\w)       # A word without a plain letter.
+    | [a-z] [À-ÖØ-ÞŠŒŽŸ]                                     # A capital inside a word.
+    | [A-Za-z] [„¥§±¶¼½¾¿¡¢¹] | [³¹£¥¾] [a-z]{2}             # A sign in the place of a letter.
+    | [\u0192\u02c6\u02dc\u201a\xb8†‡¤¦¨¬¯]                  # A sign that nobody types.
+    """,
+    re.VERBOSE,
+)
 
 
 def read_text(path: PathLike) -> str:
+    """Of UTF-8, of UTF-16 with its byte-order mark, or of Excel's Windows-1252."""
     try:
-        return Path(path).read_text(encoding='utf-8-sig')
-    except UnicodeDecodeError as error:
-        raise UserError(f'{path} is not UTF-8 text. Save it as UTF-8.') from error
+        data = Path(path).read_bytes()
     except OSError as error:
         raise UserError(f'Cannot read {path}: {error.strerror}. Check the path.') from error
+    if not data:
+        return ''
+    decoded = UnicodeDammit(data, user_encodings=['utf-8', 'windows-1252'])
+    text, encoding = decoded.unicode_markup or '', decoded.original_encoding
+    garbled = encoding == 'windows-1252' and (GARBLED.search(text) or is_bad(text))
+    if (
+        encoding not in ENCODINGS
+        or garbled
+        or '\0' in text
+        or decoded.contains_replacement_characters
+    ):
+        raise UserError(f'{path} is in an encoding that cannot be told. Save it as UTF-8.')
+    # Files that were joined end to end have a byte-order mark where the next one begins.
+    return re.sub(r'\r\n?|(?<=\w)\ufeff', '\n', text).replace('\ufeff', '')
 
 
 def read_lines(path: PathLike) -> list[str]:
     """The lines that are not empty, without the quotes that a spreadsheet puts around some."""
-    parts = re.split(rf'\n|(?<=\w){BOM}', read_text(path))
-    lines = (part.replace(BOM, '').strip() for part in parts)
-    return [line for line in map(_unquote, lines) if line]
+    lines = (_unquote(line.strip()) for line in read_text(path).split('\n'))
+    return [line for line in lines if line]
 
 
 def _unquote(line: str) -> str:

@@ -1,14 +1,18 @@
 """Folders, lists and class files, as people save them."""
 
+import tempfile
 from pathlib import Path
 
 import pytest
-from mmengine.logging import MMLogger
+from hypothesis import given
+from hypothesis import strategies as st
 
 from adaprompt_plugin import UserError
+from adaprompt_plugin.phrases import wordings
 from adaprompt_plugin.predict.class_folders import classes_from_folders, labels_from_folders
-from adaprompt_plugin.predict.classes import read_classes
+from adaprompt_plugin.predict.classes import class_numbers, read_classes
 from adaprompt_plugin.predict.inputs import Inputs
+from adaprompt_plugin.text_files import read_text
 
 NAMES = ['cat, tabby', '海狮', 'Ёж']
 
@@ -53,14 +57,13 @@ def test_a_systems_thumbnails_and_copies_are_no_photos(system):
 @pytest.mark.parametrize(
     ('name', 'text'),
     [
-        ('c.txt', '\ufeffcat\r\ndog\r\n\ufeffCat\r\nfox\r\n'),
-        ('c.txt', 'cat\ndog\ufeffcat\nfox'),
-        ('c.csv', '\ufeffclass\ncat\ndog\n\ufeffclass\ncat\nfox\n'),
+        ('c.txt', '\ufeffcat\r\ndog\r\n\ufefffox\r\n'),
+        ('c.txt', 'cat\ndog\ufefffox'),
+        ('c.csv', '\ufeffid,class\n0,cat\n1,dog\n\ufeffid,class\n2,fox\n'),
     ],
 )
-def test_a_class_that_two_joined_files_share_is_one_class(warned, name, text):
+def test_files_may_be_joined_end_to_end(name, text):
     assert read_classes(write(name, text)) == ['cat', 'dog', 'fox']
-    assert len(warned) == 1 and 'Each is one class' in warned[0]
 
 
 def test_a_wildcard_may_bring_other_files_along():
@@ -103,7 +106,13 @@ def test_class_files_as_they_are_saved(name, text):
     [
         ('c.txt', '\n', 'at least two'),
         ('c.txt', 'cat,dog\n', 'one name a line'),
-        ('c.txt', '0\tcat\n1\tdog\n', 'separator'),
+        ('c.txt', 'cat\tpet\ncow\tfarm\n', 'separator'),
+        ('c.txt', 'label\nbox\ntape\n', 'a header or a class'),
+        ('c.txt', 'cat\ndog\n\ufeffCat\n', 'the same class'),
+        ('c.txt', 'cat\ndog\ncat.\n', 'the same class'),
+        ('c.txt', 'caf\ufffd\ntea\n', 'wrong encoding'),
+        ('c.csv', 'cat\ndog\nlabel\nbox\nbottle\n', 'a title or a row'),
+        ('c.json', '{"cat": 0, "dog": 0}', 'the number 0'),
         ('c.txt', 'sea lion\ncat\nSea_Lion\n', "'sea lion' and 'Sea_Lion'"),
         ('c.txt', '\n'.join(map(str, range(25_001))), 'limit of 25,000'),
         ('c.yaml', '[\n"cat",\n"dog"\n]', 'not a class file'),
@@ -127,25 +136,160 @@ def test_a_doubtful_class_file_is_refused_with_the_cause(name, text, cause):
 
 
 @pytest.mark.parametrize(
-    ('name', 'text', 'notice'),
+    ('name', 'text', 'numbers'),
     [
-        ('c.csv', 'cat\ndog\nlabel\nbox\nbottle\n', "'cat', 'dog' as a title"),
-        ('c.txt', 'Class\ncat\ndog\n', "'Class' is read as a class"),
-        ('c.txt', 'id,name\n0,cat\n1,dog\n', "'id,name' is read as a class"),
+        ('c.json', '{"0": "dog", "1": "cat"}', {0: 'dog', 1: 'cat'}),
+        ('c.json', '{"10": "fox", "2": "cat", "1": "dog"}', {1: 'dog', 2: 'cat', 10: 'fox'}),
+        ('c.json', '{"cat": 1, "dog": 0}', {0: 'dog', 1: 'cat'}),
+        ('c.json', '{"id2label": {"1": "cat", "0": "dog"}}', {0: 'dog', 1: 'cat'}),
+        ('c.json', '[{"id": 3, "name": "cat"}, {"id": 1, "name": "dog"}]', {1: 'dog', 3: 'cat'}),
+        ('c.json', '{"0": "0 defects", "1": "1 or more"}', {0: '0 defects', 1: '1 or more'}),
+        ('c.csv', 'ID,name\n7,dog\n3,cat\n', {7: 'dog', 3: 'cat'}),
+        ('c.csv', 'label,name\n1,dog\n2,cat\n', {1: 'dog', 2: 'cat'}),
+        ('c.csv', 'id,class,phrase\n1,dog,a pug\n1,dog,a boxer\n2,cat,\n', {1: 'dog', 2: 'cat'}),
+        ('c.txt', 'id,name\n0,dog\n1,cat\n', {0: 'dog', 1: 'cat'}),
+        ('c.txt', '0\tdog\n1\tcat\n', {0: 'dog', 1: 'cat'}),
+        ('c.txt', '1. dog\n2. cat\n', {1: '1. dog', 2: '2. cat'}),
     ],
 )
-def test_a_row_that_may_be_a_class_or_a_heading_is_pointed_out(
-    caplog, monkeypatch, name, text, notice
-):
-    monkeypatch.setattr(MMLogger.get_current_instance(), 'handlers', [caplog.handler])
-    read_classes(write(name, text))
-    assert notice in caplog.text
+def test_a_class_file_may_state_numbers(name, text, numbers):
+    assert class_numbers(write(name, text)) == numbers
+    assert list(read_classes(name)) == list(numbers.values())
 
 
-def test_another_encoding_is_refused():
-    Path('c.txt').write_text('café\nthé\n', 'cp1252')
+@pytest.mark.parametrize(
+    ('name', 'text'),
+    [
+        ('c.txt', 'dog\ncat\n'),
+        ('c.txt', '1 star\n2 stars\n'),
+        ('c.json', '["dog", "cat"]'),
+        ('c.csv', 'name,legs\ndog,4\nhen,2\n'),
+    ],
+)
+def test_a_position_or_an_amount_is_no_stated_number(name, text):
+    assert class_numbers(write(name, text)) == {}
+
+
+def test_a_class_is_one_however_its_rows_spell_it():
+    table = 'class,phrase\ncat,a kitten\ncat.,a tabby\n# wild,\nSea-lion,a seal\nsea lion,a pup\n'
+    expected = {'cat': ['a kitten', 'a tabby'], 'Sea-lion': ['a seal', 'a pup']}
+    assert read_classes(write('c.csv', table)) == expected
+
+
+@pytest.mark.parametrize('encoding', ['utf-8', 'utf-8-sig', 'cp1252', 'utf-16'])
+@pytest.mark.parametrize(
+    ('name', 'head', 'row'),
+    [
+        ('c.txt', '', '{name}'),
+        ('c.txt', 'Class\r\n', '{name}'),
+        ('c.txt', 'id\tname\r\n', '{n}\t{name}'),
+        ('c.csv', 'id;name\r\n', '{n};{name}'),
+        ('c.csv', 'id\tname\r\n', '{n}\t{name}'),
+    ],
+)
+def test_class_files_as_excel_saves_them(encoding, name, head, row):
+    names = [
+        'café',
+        'Größe',
+        'œuf à la coque',
+        '5 € note',
+        'maçã',
+        'chef\u2019s hat',
+        'ÉTÉ',
+        '5 m³',
+    ]
+    rows = (row.format(n=n, name=name) for n, name in enumerate(names))
+    Path(name).write_bytes((head + '\r\n'.join(rows)).encode(encoding))
+    assert read_classes(name) == names
+
+
+@pytest.mark.parametrize(
+    'data',
+    [
+        'кошка\nсобака'.encode('cp1251'),
+        'кот\nёж'.encode('cp1251'),
+        '猫\n狗'.encode('gbk'),
+        '猫\n犬'.encode('shift_jis'),
+        '고양이\n개'.encode('cp949'),
+        'γάτα\nσκύλος'.encode('cp1253'),
+        'żaba\nłódź'.encode('cp1250'),
+        'café\nthé'.encode('mac_roman'),
+        'café\nthé'.encode('cp850'),
+        'cat\ndog'.encode('utf-16-le'),
+        'café\n'.encode() + 'thé'.encode('cp1252'),
+    ],
+    ids=repr,
+)
+def test_another_encoding_never_gives_garbled_names(data):
+    Path('c.txt').write_bytes(data)
     with pytest.raises(UserError, match='Save it as UTF-8'):
         read_classes('c.txt')
+
+
+@given(st.text(st.characters(codec='utf-8', exclude_characters='\0\r\ufeff')))
+def test_utf8_is_never_misread(text):
+    with tempfile.TemporaryDirectory() as folder:
+        assert read_text(write(f'{folder}/c.txt', text)) == text
+
+
+@pytest.mark.parametrize(
+    'splits',
+    [('train', 'valid', 'test'), ('train',), ('seg_train/seg_train', 'seg_test/seg_test')],
+)
+def test_class_folders_inside_splits_give_the_labels(splits):
+    touch(*(f'data/{split}/{name}/1.png' for split in splits for name in ('cat', 'dog')))
+    inputs = Inputs(['data'])
+    assert (classes := classes_from_folders(inputs)) == ['cat', 'dog']
+    assert labels_from_folders(inputs, classes).values.tolist() == [0, 1] * len(splits)
+
+
+def test_a_split_without_class_folders_has_no_labels():
+    touch('d/test/1.png', 'd/train/Cat/1.png', 'd/train/dog/1.png', 'd/val/cat/1.png')
+    inputs = Inputs(['d'])
+    assert labels_from_folders(inputs, classes_from_folders(inputs)).values.tolist() == [
+        -1,
+        0,
+        1,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    'paths',
+    [
+        ['car/1.png', 'train/1.png'],
+        ['car/2020/1.png', 'car/2021/1.png', 'train/2020/1.png', 'train/2021/1.png'],
+        ['car/test/1.png', 'car/train/1.png', 'train/test/1.png', 'train/train/1.png'],
+    ],
+)
+def test_a_train_may_be_a_class(paths):
+    touch(*(f'p/{path}' for path in paths))
+    assert classes_from_folders(Inputs(['p'])) == ['car', 'train']
+
+
+@pytest.mark.parametrize(
+    ('tops', 'classes'),
+    [
+        (['extra', 'test', 'train'], ['cat', 'dog']),
+        (['photo', 'sketch'], ['cat', 'dog']),
+        (['.'], ['test', 'train']),
+        (['.'], ['0 defects', '1 or more defects']),
+    ],
+)
+def test_folders_with_two_readings_are_refused_until_the_classes_are_named(tops, classes):
+    touch(*(f'p/{top}/{name}/1.png' for top in tops for name in classes))
+    with pytest.raises(UserError, match='--classes'):
+        classes_from_folders(Inputs(['p']))
+    assert labels_from_folders(Inputs(['p']), classes).values.tolist() == [0, 1] * len(tops)
+
+
+def test_a_folder_is_found_without_its_mark_or_by_its_number():
+    touch('p/0 cat/1.png', 'p/1 dog/1.png', 'q/1/1.png', 'q/2/1.png', 'r/01.cat/1.png')
+    assert labels_from_folders(Inputs(['p']), ['dog', 'cat']).values.tolist() == [1, 0]
+    labels = labels_from_folders(Inputs(['q']), ['dog', 'cat'], {1: 'cat', 2: 'dog'})
+    assert labels.values.tolist() == [1, 0]
+    touch('r/02.dog/1.png')
+    assert wordings(classes_from_folders(Inputs(['r']))) == [['cat'], ['dog']]
 
 
 def test_folders_are_tied_to_classes_by_name_and_not_by_position():

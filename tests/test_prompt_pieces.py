@@ -128,6 +128,24 @@ def test_a_class_is_the_mean_of_its_sentences_however_its_name_is_spelt(
     assert_texts(model, clip, torch.stack(texts))
 
 
+def test_a_stray_placeholder_in_a_sentence_takes_the_name(fitted_clip, clip, tmp_path):
+    (path := tmp_path / 'cupl.json').write_text('{"sea lion": ["A {} barks."], "fox": ["Red."]}')
+    model = with_source('zeroshot', fitted_clip, ['sea_lion', 'fox'], descriptions=path)
+    assert_texts(model, clip, clip.encode_text(open_clip.tokenize(['A sea lion barks.', 'Red.'])))
+
+
+def test_a_class_never_takes_the_sentences_of_one_with_another_sign(fitted_clip, tmp_path):
+    (path := tmp_path / 'cupl.json').write_text('{"grade A": ["Fine."], "grade B": ["Poor."]}')
+    with pytest.raises(UserError, match="no descriptions of 'grade A-'"):
+        with_source('zeroshot', fitted_clip, ['grade A-', 'grade B'], descriptions=path)
+
+
+def test_descriptions_that_are_mostly_cut_are_refused(fitted_clip, tmp_path):
+    (path := tmp_path / 'cupl.json').write_text(json.dumps({n: [f'{n} ' * 80] for n in 'ab'}))
+    with pytest.raises(UserError, match='too long for the text tower'):
+        with_source('zeroshot', fitted_clip, ['a', 'b'], descriptions=path)
+
+
 @pytest.mark.parametrize(
     ('text', 'message'),
     [
@@ -136,7 +154,7 @@ def test_a_class_is_the_mean_of_its_sentences_however_its_name_is_spelt(
         ('{"Bear": ["A."], "BEAR": ["B."]}', "'bear' could be 'Bear' or 'BEAR'"),
         ('{"bear": ["A."], "bear": ["B."]}', "describes 'bear' twice"),
         ('{"0": "bear"}', "no list of sentences for '0'"),
-        ('{"bear": ["a {} cub"]}', "has a template for 'bear'"),
+        ('{"bear": ["A."], "fox": ["a"], "sea lion": ["C."]}', "cannot tell 'bear' from 'fox'"),
         ('["bear"]', 'describes no classes'),
         ('{"bear": ["A.",]}', 'line 1, is not JSON'),
     ],

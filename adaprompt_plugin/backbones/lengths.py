@@ -1,6 +1,4 @@
-"""Whether texts fit a backbone's text tower, told from its tokenizer before any weights load."""
-
-from collections.abc import Sequence
+"""A backbone's tokenizer alone, to check texts before any weights load."""
 
 import open_clip
 
@@ -8,10 +6,10 @@ from .text import TextTower
 from .weights import Weights, _quiet
 
 
-def too_long(weights: Weights, texts: Sequence[str]) -> list[bool]:
+def tokenizing_tower(name: str, pretrained: str | None) -> TextTower | None:
+    """A tower that can only tokenize."""
     try:
         with _quiet():
-            tokenizer = open_clip.get_tokenizer(weights.name)
+            return TextTower(None, open_clip.get_tokenizer(Weights.find(name, pretrained).name))
     except Exception:  # Loading the backbone fails in the same way, and says what to do.
-        return [False] * len(texts)
-    return TextTower(None, tokenizer).overflows(texts).tolist()
+        return None

@@ -1,5 +1,6 @@
 """What the plugin needs to know of every kind of open_clip text tower, and of its tokenizer."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +20,7 @@ from .text_encoding import Encoder, TextEncoder
 
 CHECKED_TEXTS = 'a photo of a dog.', 'a blurry sketch of a fire truck.', 'an image of a forest.'
 LEAST_TEXT_COSINE = 0.995
+SPECIAL_TOKENS = 4  # The most that a tokenizer adds: a start, an end, a language and a space.
 MASKED_ENCODERS = ('bert', 'roberta', 'xlm-roberta')
 
 
@@ -87,9 +89,16 @@ class TextTower:
 
     def overflows(self, texts: Sequence[str]) -> Tensor:
         """Which texts the tokenizer would cut."""
-        # Given one more place, a text that fits shows an added word. One that is cut does not.
-        roomier = partial(self.tokenizer, context_length=self.tokenizer.context_length + 1)
-        return (roomier(list(texts)) == roomier([f'{text} x' for text in texts])).all(dim=1)
+        # No token is shorter than a byte, so most texts need no tokenizing.
+        room = self.tokenizer.context_length - SPECIAL_TOKENS
+        rows = [row for row, text in enumerate(texts) if len(os.fsencode(text)) > room]
+        cut = torch.zeros(len(texts), dtype=torch.bool)
+        if rows:
+            # Given one more place, a text that fits shows an added word. One that is cut does not.
+            roomier = partial(self.tokenizer, context_length=self.tokenizer.context_length + 1)
+            alone, followed = (roomier([texts[row] + end for row in rows]) for end in ('', ' x'))
+            cut[rows] = (alone == followed).all(dim=1)
+        return cut
 
     def locate(self, words: str) -> tuple[slice, Tensor]:
         """Where `words` stand in a text that starts with them, and their token embeddings."""

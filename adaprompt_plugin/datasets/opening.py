@@ -9,11 +9,12 @@ from typing import Any
 from mmengine.registry import DefaultScope
 from mmpretrain.datasets import CustomDataset
 
+from ..class_lists import listed_names
 from ..errors import UserError, first_line
 from ..registry import DATASETS, find_class
 from ..text_files import read_lines
-from .base import classes_of
 from .images import is_image_name
+from .names import without_marks, worded_classes_of
 from .samples import extra_steps
 
 ANNOTATION = re.compile(r'"?(.*?)"?[\s,;]+(-?\d+)[,;]*')
@@ -33,7 +34,7 @@ def open_dataset(cfg: Mapping[str, Any]) -> Any:
             raise UserError(
                 f'Cannot open the data set: {first_line(error)}. Check --data-root and its options.'
             ) from error
-    classes_of(dataset), extra_steps(dataset)  # Each may refuse it.
+    worded_classes_of(dataset), extra_steps(dataset)  # Each may refuse it.
     return dataset
 
 
@@ -47,7 +48,8 @@ def _with_clean_annotations(cfg: Any, scratch: Path) -> Any:
     if 'datasets' in cfg:
         cfg['datasets'] = [_with_clean_annotations(part, scratch) for part in cfg['datasets']]
     if isinstance(names := cfg.get('classes'), str) and Path(names).is_file():
-        cfg['classes'] = read_lines(names)
+        advice = f'Write every line of {names} like "1. cat", or give `classes` as a list'
+        cfg['classes'] = without_marks(listed_names(names), advice)
     path = Path(cfg.get('data_root') or '', cfg.get('ann_file') or '')
     stock = getattr(cls, 'load_data_list', None) is CustomDataset.load_data_list
     if stock and cfg.get('with_label', True) and path.is_file():

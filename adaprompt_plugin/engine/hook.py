@@ -5,7 +5,7 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from ..datasets.base import classes_of
+from ..datasets.names import worded_classes_of
 from ..errors import UserError, require_flags, require_number
 from ..log import info
 from ..methods import Method
@@ -52,7 +52,7 @@ class AdaptationHook(Hook):
         checkpoint, resume = start_options(runner)
         model.backbone.set_amp(getattr(runner.test_loop, 'fp16', False))
         model.set_fast(self.fast)
-        model.set_classes(classes_of(loader.dataset))
+        model.set_classes(worded_classes_of(loader.dataset))
         if checkpoint:
             model.load_state(checkpoint)
         loader.store_features = self.store_features

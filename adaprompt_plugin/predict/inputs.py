@@ -15,14 +15,16 @@ from ..text_files import read_lines
 
 LISTS = ('.txt', '.lst', '.list')
 
+Trail = tuple[str, ...]  # The folders between a given folder and an image.
+
 
 class Inputs:
     """The images in the order given, each once."""
 
     def __init__(self, sources: Iterable[PathLike]) -> None:
-        self.subfolders: set[str] = set()  # Directly below the given folders, even if empty.
+        self.subfolders: set[str] = set()  # The names of those below the given ones, even if empty.
         self.passed_over: Counter[str] = Counter()  # By extension, or by system folder.
-        self._found: dict[str, tuple[str, str | None]] = {}  # By absolute path.
+        self._found: dict[str, tuple[str, str | None, Trail]] = {}  # By absolute path.
         forget_warnings()  # Those that were given for other images.
         given = [os.fspath(source) for source in sources]
         for source in self._without_system_files(given):
@@ -35,8 +37,9 @@ class Inputs:
                 self._add_list(source)
             else:
                 self._add_named(source)
-        self.paths = [path for path, _ in self._found.values()]
-        self.folders = [folder for _, folder in self._found.values()]  # For --class-folders.
+        self.paths = [path for path, _, _ in self._found.values()]
+        self.folders = [folder for _, folder, _ in self._found.values()]  # For --class-folders.
+        self.trails = [trail for _, _, trail in self._found.values()]
         self._found.clear()
         if not self.paths:
             others = f', only other files ({abridge(self.passed_over)})' if self.passed_over else ''
@@ -92,7 +95,8 @@ class Inputs:
         nested = any(len(parts) > 1 for parts in found)
         own_name = None if nested else Path(os.path.abspath(root)).name
         for parts in found:
-            self._add(os.path.join(root, *parts), parts[0] if len(parts) > 1 else own_name)
+            trail = tuple(os.path.join(*parts).split(os.sep)[:-1])
+            self._add(os.path.join(root, *parts), trail[0] if trail else own_name, trail)
 
     def _walk(self, root: str, relative: str, above: frozenset[str]) -> Iterator[str]:
         folder = os.path.realpath(os.path.join(root, relative))
@@ -109,16 +113,15 @@ class Inputs:
             if entry.name in SYSTEM_FOLDERS:
                 self.passed_over[entry.name] += 1
             elif os.path.isdir(entry):
-                if not relative:
-                    self.subfolders.add(entry.name)
+                self.subfolders.add(entry.name)
                 yield from self._walk(root, path, above | {folder})
             elif is_image_name(entry.name) and (entry.is_symlink() or entry.is_file()):
                 yield path
             else:
                 self._pass_over(path)
 
-    def _add(self, path: str, folder: str | None) -> None:
-        self._found.setdefault(os.path.abspath(path), (path, folder))
+    def _add(self, path: str, folder: str | None, trail: Trail = ()) -> None:
+        self._found.setdefault(os.path.abspath(path), (path, folder, trail))
 
     def _pass_over(self, path: str) -> None:
         self.passed_over[Path(path).suffix.lower() or 'no extension'] += 1

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from ..backbones.lengths import too_long
-from ..backbones.weights import HUB, LOCAL, Weights
+from ..backbones.lengths import tokenizing_tower
+from ..backbones.weights import HUB, LOCAL
+from ..class_names import Name
 from ..config import (
     choose_backbone,
     override,
@@ -22,13 +23,14 @@ from ..config import (
     shipped,
 )
 from ..devices import find_device
+from ..distinct_texts import require_distinct, require_fit
 from ..engine.checks import check_config
 from ..engine.description import RunDescription, asks_for_fast
 from ..errors import UserError, blaming, unknown
 from ..files import PathLike
 from ..methods import Method
 from ..methods.state import check_owner, read_state
-from ..phrases import Classes, Phrases, described, phrases_of
+from ..phrases import Classes, Phrases, described, phrases_of, with_saved_words, wordings
 from ..prompts import check_classes
 from ..registry import MODELS, build, find_class
 from ..settings import flatten
@@ -36,7 +38,6 @@ from ..settings import flatten
 METHODS = '_base_/methods'
 DEFAULT_METHOD, DEFAULT_BACKBONE = 'adaprompt', 'vit_b16'
 BATCH_SIZE = 64
-SHORT_NAME_BYTES = 32  # Shorter names are not worth loading a tokenizer for.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class ModelSpec:
     cfg: Config  # Only what predicting reads.
     description: RunDescription
     classes: Sequence[str]
+    worded_classes: Classes  # With their phrases, and the words that a file or a state gave them.
     phrases: Phrases
     device: torch.device
     state: PathLike | None
@@ -61,7 +63,7 @@ class ModelSpec:
         model.backbone.set_amp(self.description.amp)
         model.set_fast(self.description.fast)
         model.config_settings = self.description.method
-        model.set_classes(described(self.classes, self.phrases))
+        model.set_classes(self.worded_classes)
         if self.state:
             model.load_state(self.state)
         return model
@@ -114,9 +116,10 @@ def specify_model(
 
     if not issubclass(cls := find_class(MODELS, cfg.model), Method):
         raise UserError(f'{cls.__name__} is not a Method. Choose one, such as adaprompt.')
-    spec = ModelSpec(
-        cfg, check_config(cfg), class_list(classes), phrases, find_device(device), state
-    )
+    description, names = check_config(cfg), class_list(classes)
+    worded = described(with_saved_words(names, saved) if saved else names, phrases)
+    plain = list(map(str, names))
+    spec = ModelSpec(cfg, description, plain, worded, phrases, find_device(device), state)
     _check_names(spec, saved)
     return spec
 
@@ -161,7 +164,8 @@ def method_names() -> list[str]:
 def class_list(classes: Classes | None) -> list[str]:
     names = [] if classes is None or isinstance(classes, str) else list(classes)
     check_classes(names)
-    return list(map(str, names))  # numpy's strings would make a saved state unreadable.
+    # NumPy's strings would make a saved state unreadable.
+    return [name if isinstance(name, Name) else str(name) for name in names]
 
 
 def _read_method(name: PathLike) -> Config:
@@ -209,11 +213,10 @@ def _check_names(spec: ModelSpec, saved: dict[str, Any] | None) -> None:
         ours = dict(method=settings['type'], classes=spec.classes, prompts=source)
         check_owner(spec.state, saved, dict(ours, templates=templates, phrases=spec.phrases))
 
-    words = (word for name in spec.classes for word in spec.phrases.get(name, [name]))
-    names = [name for name in words if len(os.fsencode(name)) > SHORT_NAME_BYTES]
-    if names and 'name' in (backbone := spec.description.backbone):
-        texts = [t.replace('{}', name).replace('_', ' ') for name in names for t in templates]
-        cut = too_long(Weights.find(backbone['name'], backbone['pretrained']), texts)
-        if any(cut):
-            name = names[cut.index(True) // len(templates)]
-            raise UserError(f'The class name {name!r} is too long for the text tower. Shorten it.')
+    backbone = spec.description.backbone
+    if 'source' in settings['prompts'] or 'name' not in backbone:
+        return  # A file of prompts has texts of its own, and checks them.
+    if tower := tokenizing_tower(backbone['name'], backbone.get('pretrained')):
+        by_class = wordings(spec.worded_classes)
+        require_fit(tower, templates, [word for own in by_class for word in own])
+        require_distinct(tower, list(spec.worded_classes), by_class)

@@ -8,10 +8,9 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from ..errors import UserError, abridge
+from ..errors import UserError
 from ..files import PathLike, spreadsheet_text
-from ..log import warn
-from ..text_files import BOM, fold, read_text
+from ..text_files import fold, read_text
 
 # The first occurs in no file, so that a table of one column keeps the commas in its cells.
 SEPARATORS = '\x1f,;\t|'
@@ -34,9 +33,37 @@ class Row(NamedTuple):
 
 def read_columns(path: PathLike, wanted: Headings, optional: Headings = {}) -> list[Row]:
     """The rows below the header, with a cell for each `wanted` column, and each `optional` one."""
+    header, rows = _read_table(path, wanted)
+    columns = [_choose_column(path, header, rows, name, wanted[name]) for name in wanted]
+    only_numbers = len(columns) == 1 and all(row.cell(columns[0]).isdigit() for row in rows)
+    if only_numbers and any(cell and not cell.isdigit() for row in rows for cell in row.cells):
+        raise UserError(
+            f'{path}: the column {header.cells[columns[0]]!r} holds only numbers. Head the '
+            f'column of names with {next(iter(wanted))!r}, or remove the others.'
+        )
+    for name, others in optional.items():
+        there = _columns(header, name, others)
+        columns.append(
+            _choose_column(path, header, rows, name, others) if there else len(header.cells)
+        )
+    return [Row(row.line, [_unguard(row.cell(column)) for column in columns]) for row in rows]
+
+
+def read_numbers(path: PathLike, wanted: Headings, headings: Sequence[str]) -> dict[int, int]:
+    """By line, the whole numbers in the only column under `headings` that holds nothing else."""
+    header, rows = _read_table(path, wanted)
+    columns = {
+        tuple(int(row.cell(column)) for row in rows)
+        for column in _columns(header, '', headings)
+        if header.cells[column] and all(row.cell(column).isdecimal() for row in rows)
+    }
+    if len(columns) != 1:
+        return {}
+    return {row.line: number for row, number in zip(rows, columns.pop(), strict=True)}
+
+
+def _read_table(path: PathLike, wanted: Headings) -> tuple[Row, list[Row]]:
     text = read_text(path)
-    first_line = text.partition('\n')[0]
-    text = text.replace(f'{BOM}{first_line}\n', '\n').replace(BOM, '')  # Of joined files.
     separator, header = _find_header(path, text, wanted)
     rows: list[Row] = []
     try:
@@ -52,19 +79,7 @@ def read_columns(path: PathLike, wanted: Headings, optional: Headings = {}) -> l
                 f'{path}, line {row.line}, has more cells than the header. '
                 f'Put quotation marks around a cell that holds {separator!r}.'
             )
-    columns = [_choose_column(path, header, rows, name, wanted[name]) for name in wanted]
-    only_numbers = len(columns) == 1 and all(row.cell(columns[0]).isdigit() for row in rows)
-    if only_numbers and any(cell and not cell.isdigit() for row in rows for cell in row.cells):
-        raise UserError(
-            f'{path}: the column {header.cells[columns[0]]!r} holds only numbers. Head the '
-            f'column of names with {next(iter(wanted))!r}, or remove the others.'
-        )
-    for name, others in optional.items():
-        there = _columns(header, name, others)
-        columns.append(
-            _choose_column(path, header, rows, name, others) if there else len(header.cells)
-        )
-    return [Row(row.line, [_unguard(row.cell(column)) for column in columns]) for row in rows]
+    return header, rows
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:
@@ -99,9 +114,13 @@ def _find_header(path: PathLike, text: str, wanted: Headings) -> tuple[str, Row]
                 f'{path}: line {header.line} and line {other.line} could each be the '
                 'header. Remove or reword the one that is not.'
             )
-    if header.filled == 1 and above:  # In one column, a title looks like any row.
-        skipped = abridge(repr(row.cells[0]) for row in above)
-        warn(f'{path}: line {header.line} is read as the header, and {skipped} as a title.')
+    # In one column, only an empty line or a comment sign tells a title from a row.
+    titles = [row for row in above if not row.cells[0].startswith('#')]
+    if header.filled == 1 and titles and (len(titles) > 1 or titles[0].line == header.line - 1):
+        raise UserError(
+            f'{path}: {titles[0].cells[0]!r:.80} could be a title or a row, since line '
+            f'{header.line} looks like the header. Make the header the first line.'
+        )
     return separator, header
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backbones.packing import FIXED
 from ..backbones.text import TextTower
+from ..distinct_texts import check_distinct, require_fit
 from ..errors import UserError, abridge, require_choice
 from ..files import PathLike
 from ..phrases import Classes, wordings
@@ -48,10 +49,9 @@ class CoOpContext(PromptFile):
         by_class = wordings(classes)
         words = [word.replace('_', ' ') for own in by_class for word in own]
         texts = [self.templates[0].replace('{}', word) for word in words]
-        for index in tower.overflows(texts).nonzero()[:1]:
-            raise UserError(
-                f'The class name {words[int(index)]!r} is too long for the text tower. Shorten it.'
-            )
+        require_fit(tower, self.templates, words)
+        if self.vectors.ndim == 2:  # Contexts of their own would tell the classes apart.
+            check_distinct(tower, list(classes), by_class)
         tokens, counts = tower.tokenize(texts), list(map(len, by_class))
         rows = self._rows(tower, list(classes)).repeat_interleave(torch.tensor(counts))
         slots = torch.full_like(tokens, FIXED)

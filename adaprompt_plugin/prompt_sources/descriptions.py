@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ..backbones.packing import FIXED
 from ..backbones.text import TextTower
-from ..class_names import prompt_words
+from ..distinct_texts import check_twins
 from ..errors import UserError, abridge
 from ..files import PathLike
 from ..log import warn
-from ..phrases import Classes, phrases_of
+from ..phrases import Classes, phrases_of, wordings
 from ..text_files import fold, read_text, visible
 from .base import PromptFile, Texts
 
@@ -39,15 +39,29 @@ class Descriptions(PromptFile):
         if phrases_of(classes):
             raise UserError(f'The classes have phrases, and {self.path} describes them. Give one.')
         names = list(classes)
-        found = list(map(self._find, names, prompt_words(names)))
+        # One sentence of CuPL's own UCF101 file has a {} that was never filled in.
+        found = [
+            [
+                sentence.replace('{}', words.replace('_', ' '))
+                for sentence in self._find(name, words)
+            ]
+            for name, (words, *_) in zip(names, wordings(names), strict=True)
+        ]
         if missing := [name for name, own in zip(names, found, strict=True) if not own]:
             near = difflib.get_close_matches(missing[0], self.sentences.keys() - set(names), n=1)
             advice = f'Is {near[0]!r} meant? Rename it' if near else 'Add some'
             lacking = abridge(map(repr, missing), 3)
             raise UserError(f'{self.path} has no descriptions of {lacking}. {advice}.')
         texts = [sentence for own in found for sentence in own]
-        if cut := int(tower.overflows(texts).sum()):
+        cut = int(tower.overflows(texts).sum())
+        if 2 * cut > len(texts):
+            raise UserError(
+                f'Most sentences in {self.path} are too long for the text tower. Shorten them, or '
+                'choose a backbone that reads longer texts.'
+            )
+        if cut:  # Published files have a few long sentences, whose start still describes the class.
             warn(f'{cut} of the sentences in {self.path} are cut, to fit the text tower.')
+        check_twins(tower, names, found)
         tokens = tower.tokenize(texts)
         return Texts(tokens, torch.full_like(tokens, FIXED), list(map(len, found)))
 
@@ -63,7 +77,9 @@ class Descriptions(PromptFile):
 
 def _key(name: str) -> str:
     """Ignores case, spaces, underscores and hyphens. CuPL puts a car's year last, CoOp first."""
-    return re.sub(r'[ -]', '', re.sub(r'^(\d{4}) (.+)', r'\2 \1', fold(visible(name))))
+    # The hyphen of 'grade A-' or '-5' is a sign, and stays.
+    year_last = re.sub(r'^(\d{4}) (.+)', r'\2 \1', fold(visible(name)))
+    return re.sub(r' |(?<=\w)-(?=\w)', '', year_last.replace(' - ', ' '))
 
 
 def _read(path: Path) -> dict[str, list[str]]:
@@ -81,6 +97,4 @@ def _read(path: Path) -> dict[str, list[str]]:
     for name, own in given.items():
         if not isinstance(own, list) or not all(isinstance(text, str) for text in own):
             raise UserError(f'{path} has no list of sentences for {name!r}. {EXAMPLE}.')
-        if any('{}' in text for text in own):
-            raise UserError(f'{path} has a template for {name!r}. Write the name in place of {{}}.')
     return {name: [text for text in own if text.strip()] for name, own in given.items()}
