@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import pooch
 import pytest
+import requests
 import torch
 from huggingface_hub import constants as hub
 from hypothesis import settings
@@ -63,13 +63,13 @@ def _own_default_scope(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_real_archives(monkeypatch):
     """A data set that a test has misplaced would otherwise be fetched, gigabytes and all."""
-    download = pooch.HTTPDownloader.__call__
+    get = requests.get
 
-    def from_loopback(self, url, *arguments):
+    def from_loopback(url, **options):
         assert urlsplit(url).hostname in ('127.0.0.1', 'localhost'), f'A test asked for {url}'
-        return download(self, url, *arguments)
+        return get(url, **options)
 
-    monkeypatch.setattr(pooch.HTTPDownloader, '__call__', from_loopback)
+    monkeypatch.setattr(requests, 'get', from_loopback)
 
 
 @pytest.fixture(scope='session')

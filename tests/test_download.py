@@ -1,5 +1,6 @@
 """Fetching data sets, from a server of the tests' own."""
 
+import errno
 import hashlib
 import io
 import multiprocessing
@@ -10,32 +11,50 @@ import threading
 import zipfile
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import trees
 from small import write_cifar_c
 
 from adaprompt_plugin import UserError
-from adaprompt_plugin.datasets import CIFAR10C, ImageNetC, ImageNetSketch, ImageNetV2, TinyImageNetC
+from adaprompt_plugin.datasets import (
+    CIFAR10C,
+    ImageNetC,
+    ImageNetSketch,
+    ImageNetV2,
+    TinyImageNetC,
+    transfer,
+)
 from adaprompt_plugin.datasets.corruptions import BENCHMARK, GROUPS
 from adaprompt_plugin.datasets.download import Archive
 
 FORK = multiprocessing.get_context('fork')
+PART = '.CIFAR-10-C.tar.download'
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.asked.append(self.path)
+        server.headers.append(self.headers)
         if self.path not in server.files:
             return self.send_error(404)
+        if server.refusals:
+            self.send_response(server.refusals.pop())
+            self.send_header('Retry-After', '7')
+            return self.end_headers()
         body = server.files[self.path]
-        self.send_response(200)
-        self.send_header('Content-Length', str(len(body)))
+        start = int(self.headers.get('Range', 'bytes=0-')[6:-1]) if server.takes_ranges else 0
+        if start >= len(body):
+            return self.send_error(416)
+        self.send_response(206 if start else 200)
+        self.send_header('Content-Length', str(len(body) - start))
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2])
+        middle = max(start, len(body) // 2)
+        self.wfile.write(body[start:middle])
         if server.halfway():
-            self.wfile.write(body[len(body) // 2 :])
+            self.wfile.write(body[middle:])
 
     def log_message(self, *_):
         pass
@@ -44,7 +63,8 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(('127.0.0.1', 0), Handler)
-        self.files, self.asked = {}, []
+        self.files, self.asked, self.headers, self.refusals = {}, [], [], []
+        self.takes_ranges = True
         self.halfway = lambda: True  # Whether to send the rest.
 
     def publish(self, name, body, algorithm='md5'):
@@ -60,6 +80,15 @@ def server(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The pauses between attempts, which are not taken. The chunks suit the small archives."""
+    asked = []
+    monkeypatch.setattr(transfer, 'time', SimpleNamespace(sleep=asked.append))
+    monkeypatch.setattr(transfer, 'CHUNK_BYTES', 512)
+    return asked
 
 
 def tar_of(*folders, mode='w', extra=None):
@@ -110,9 +139,69 @@ def test_an_interrupted_download_never_passes_for_a_whole_one(server, cifar, roo
     server.halfway = lambda: False
     with pytest.raises(UserError, match='Cannot download'):
         CIFAR10C(root, 'fog')
-    assert contents(root) == []
+    assert contents(root) == [PART]
     server.halfway = lambda: True
+    assert len(CIFAR10C(root, 'fog')) == 4 and contents(root) == ['CIFAR-10-C']
+    assert server.headers[-1]['Range'] == f'bytes={cifar.size // 2}-'
+
+
+def test_the_client_names_itself(server, cifar, root):
+    CIFAR10C(root, 'fog')
+    assert server.headers[0]['User-Agent'].startswith('AdaPrompt/')
+
+
+@pytest.mark.parametrize('takes_ranges', [True, False])
+def test_a_stall_is_given_up_and_the_download_goes_on(
+    server, cifar, root, monkeypatch, takes_ranges
+):
+    monkeypatch.setattr(transfer, 'TIMEOUT_SECONDS', 1)
+    over, server.takes_ranges = threading.Event(), takes_ranges
+    server.halfway = lambda: len(server.asked) > 1 or not over.wait(60)
     assert len(CIFAR10C(root, 'fog')) == 4
+    over.set()
+    assert server.headers[-1]['Range'] == f'bytes={cifar.size // 2}-'
+
+
+def test_attempts_that_bring_something_are_not_counted(server, cifar, root, monkeypatch):
+    monkeypatch.setattr(transfer, 'PAUSES', (1, 2))
+    server.refusals = [503]
+
+    def break_off_once():
+        server.refusals, server.halfway = [503], lambda: True
+
+    server.halfway = break_off_once
+    assert len(CIFAR10C(root, 'fog')) == 4 and len(server.asked) == 4
+
+
+def test_a_busy_server_is_asked_again_when_it_says(server, cifar, root, pauses):
+    server.refusals = [503, 429]
+    assert len(CIFAR10C(root, 'fog')) == 4 and pauses == [7, 7]
+
+
+@pytest.mark.parametrize('length', [1000, 10**6])
+def test_a_part_with_other_bytes_is_fetched_anew(server, cifar, root, length):
+    root.mkdir()
+    (root / PART).write_bytes(b'x' * length)
+    assert len(CIFAR10C(root, 'fog')) == 4 and contents(root) == ['CIFAR-10-C']
+
+
+def test_a_full_disk_while_unpacking_does_not_cost_the_download(server, cifar, root, monkeypatch):
+    def fill_up(*_, **__):
+        raise OSError(errno.ENOSPC, 'No space left on device')
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match='archive is kept'):
+        patch.setattr(shutil, 'unpack_archive', fill_up)
+        CIFAR10C(root, 'fog')
+    assert len(CIFAR10C(root, 'fog')) == 4
+    assert server.headers[-1]['Range'] == f'bytes={cifar.size}-'
+
+
+def test_a_linked_private_folder_stays_linked_and_private(cifar, root, tmp_path):
+    (disk := tmp_path / 'disk').mkdir(mode=0o700)
+    root.mkdir()
+    (root / 'CIFAR-10-C').symlink_to(disk)
+    assert len(CIFAR10C(root, 'fog')) == 4
+    assert (root / 'CIFAR-10-C').is_symlink() and disk.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_killed_download_is_made_good_by_the_next(server, cifar, root):
@@ -120,7 +209,7 @@ def test_a_killed_download_is_made_good_by_the_next(server, cifar, root):
     server.halfway = job.kill
     job.start()
     job.join(60)
-    assert job.exitcode == -9 and contents(root) == ['.CIFAR-10-C.part']
+    assert job.exitcode == -9 and set(contents(root)) <= {PART}
     server.halfway = lambda: True
     assert len(CIFAR10C(root, 'fog')) == 4 and contents(root) == ['CIFAR-10-C']
 
@@ -153,11 +242,12 @@ def test_an_archive_cannot_reach_outside_its_folder(server, source, root, monkey
 
 
 def test_offline_one_line_says_what_to_put_where_and_that_works(
-    server, cifar, root, adaprompt, tiny_clip
+    server, cifar, root, adaprompt, tiny_clip, pauses
 ):
     server.shutdown(), server.server_close()
     command = ['test', 'zeroshot_cifar10c', '--backbone', tiny_clip, '--corruptions', 'fog']
     assert adaprompt(*command).refusal.endswith(f'Fetch {cifar.url} (0.0 GB) and put it in {root}.')
+    assert not pauses
     (root / cifar.name).write_bytes(server.files['/CIFAR-10-C.tar'])
     assert adaprompt(*command).status == 0
     assert contents(root) == ['CIFAR-10-C', 'CIFAR-10-C.tar']

@@ -1,5 +1,6 @@
 """Finding a data set's folder, and fetching it when it is missing."""
 
+import os
 import shutil
 import sys
 import tarfile
@@ -9,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pooch
 from filelock import FileLock
 
 from ..errors import UserError, first_line
-from ..files import PathLike
+from ..files import PathLike, file_digest
 from ..log import info
+from .transfer import cause_of, size_of, transfer
 
 ASK_ABOVE_BYTES = 5e9
 
@@ -28,6 +29,10 @@ class Archive:
     @property
     def name(self) -> str:
         return self.url.rpartition('/')[2]
+
+    def matches(self, path: Path) -> bool:
+        algorithm, _, expected = self.checksum.partition(':')
+        return file_digest(path, algorithm) == expected
 
 
 @dataclass(frozen=True)
@@ -72,25 +77,36 @@ def fetch(
     advice = f'Fetch {archive.url} ({archive.size / 1e9:.1f} GB) and put it in {home.parent}.'
     if not by_hand.is_file():
         _require_consent(archive, home, download, advice)
+    home = home.resolve()  # A link to a larger disk stays a link, and the data goes there.
     home.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(home.parent / f'.{home.name}.lock'):
         if done():  # Another job fetched it while this one waited for the lock.
             return
         if home.exists() and any(home.iterdir()) and not layout.holds_data(home):
             raise UserError(f'{home} does not hold the data set. Move it away, or set --data-root.')
+        part = home.parent / f'.{archive.name}.download'
+        if not (
+            archive.matches(by_hand) if by_hand.is_file() else _download(archive, part, advice)
+        ):
+            raise UserError(
+                f'{archive.name} is damaged, or another archive of that name: its checksum is '
+                f'wrong. {advice}'
+            )
         scratch = home.parent / f'.{home.name}.part'
         shutil.rmtree(scratch, ignore_errors=True)  # What a killed job left.
-        scratch.mkdir()
         try:
-            path = by_hand if by_hand.is_file() else _download(archive, scratch, advice)
-            if not pooch.hashes.hash_matches(str(path), archive.checksum):
-                raise UserError(
-                    f'{archive.name} is damaged, or another archive of that name: its checksum is '
-                    f'wrong. {advice}'
-                )
-            _unpack(path, scratch / 'unpacked', layout, home)
+            _unpack(by_hand if by_hand.is_file() else part, archive.name, scratch, layout, home)
+        except OSError as error:  # Such as a full disk, which is no reason to download again.
+            raise UserError(
+                f'Cannot unpack {archive.name}: {first_line(error)}. The archive is kept, so make '
+                'room and run this again.'
+            ) from error
+        except UserError:
+            part.unlink(missing_ok=True)
+            raise
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+        part.unlink(missing_ok=True)
 
 
 def _require_consent(archive: Archive, home: Path, download: bool | str, advice: str) -> None:
@@ -107,31 +123,41 @@ def _require_consent(archive: Archive, home: Path, download: bool | str, advice:
     raise UserError(f'{home} needs {what}. Pass --yes to download it, or set --data-root.')
 
 
-def _download(archive: Archive, folder: Path, advice: str) -> Path:
-    info(f'Downloading {archive.url}')
-    path = folder / archive.name
+def _download(archive: Archive, part: Path, advice: str) -> bool:
+    """Whether the checksum is right. If it is not, the file is deleted."""
+    resumed = size_of(part) > 0
+    info(f'{"Going on with" if resumed else "Downloading"} {archive.url}')
     try:
-        pooch.HTTPDownloader(progressbar=True, chunk_size=2**20)(archive.url, str(path), None)
+        transfer(archive.url, part)
     except OSError as error:
-        status = getattr(getattr(error, 'response', None), 'status_code', None)
-        cause = f'HTTP {status}' if status else error.strerror or type(error).__name__
-        raise UserError(f'Cannot download {archive.name} ({cause}). {advice}') from error
-    return path
+        kept = ' The same command goes on from what has arrived.' if size_of(part) else ''
+        raise UserError(
+            f'Cannot download {archive.name} ({cause_of(error)}).{kept} {advice}'
+        ) from error
+    if archive.matches(part):
+        return True
+    part.unlink()
+    return resumed and _download(archive, part, advice)  # The earlier run's part may be at fault.
 
 
-def _unpack(path: Path, scratch: Path, layout: Layout, home: Path) -> None:
-    info(f'Unpacking {path.name}')
+def _unpack(path: Path, name: str, scratch: Path, layout: Layout, home: Path) -> None:
+    info(f'Unpacking {name}')
     # As 'tar', the compression is told from the contents: some archives' names are wrong.
-    as_tar: dict[str, Any] = dict(format='tar', filter='data')
+    kind: dict[str, Any] = dict(format='tar', filter='data')
     try:
-        shutil.unpack_archive(path, scratch, **({} if path.suffix == '.zip' else as_tar))
-    except (OSError, tarfile.TarError) as error:
-        raise UserError(f'Cannot unpack {path.name}: {first_line(error)}') from error
+        shutil.unpack_archive(
+            path, scratch, **dict(format='zip') if name.endswith('.zip') else kind
+        )
+    except (shutil.ReadError, tarfile.TarError) as error:
+        raise UserError(f'Cannot unpack {name}: {first_line(error)}') from error
     if not (unpacked := layout.find(scratch)):
-        raise UserError(f'{path.name} does not hold {layout.names[0]}. Set --data-root to a copy.')
+        raise UserError(f'{name} does not hold {layout.names[0]}. Set --data-root to a copy.')
     if home.exists() and any(home.iterdir()):  # Each archive adds some corruptions to the set.
         for part in unpacked.iterdir():
-            if not (home / part.name).exists():
+            if not os.path.lexists(home / part.name):
                 part.replace(home / part.name)
-    else:
-        unpacked.replace(home)
+        return
+    if home.exists():  # An empty folder that the user has made keeps its permissions.
+        shutil.copymode(home, unpacked)
+        home.rmdir()
+    unpacked.replace(home)
