@@ -322,3 +322,40 @@ def test_submitting_twice_runs_nothing_twice(submit, slurm, trouble, uninterrupt
 def test_a_request_that_slurm_cannot_take_gets_one_line(sweep, slurm, flags, told):
     assert told in sweep(*flags).refusal
     assert slurm.queue() == {}
+
+
+def test_tasks_inherit_nothing_of_the_job_that_submits_them(submitted, stub, monkeypatch):
+    stub('sbatch', 'cp "$1" script; env >variables; echo Submitted batch job 7')
+    of_the_job = dict(SLURM_JOB_ID='3', SLURM_CPU_BIND='mask_cpu:0x1', SRUN_CPUS_PER_TASK='1')
+    of_the_job |= dict(SLURM_MEM_PER_CPU='9', CUDA_VISIBLE_DEVICES='5', LOCAL_WORLD_SIZE='8')
+    for name, value in dict(of_the_job, SLURM_CONF='/site/slurm.conf').items():
+        monkeypatch.setenv(name, value)
+    _, variables = submitted()
+    assert 'SLURM_CONF=/site/slurm.conf' in variables
+    assert not of_the_job.keys() & {variable.partition('=')[0] for variable in variables}
+    assert of_the_job.items() <= os.environ.items()
+
+
+@pytest.mark.slow
+def test_a_sweep_is_submitted_from_inside_a_step(start, slurm, sweep, uninterrupted, monkeypatch):
+    step = ['srun', '--ntasks=1', '--cpus-per-task=1', '--mem-per-cpu=100', 'env', '-0']
+    for variable in succeeded(start.program(*step)).out.split('\0'):
+        if variable.startswith(('SLURM', 'SRUN_')):
+            monkeypatch.setenv(*variable.split('=', 1))
+    outcome = sweep('--corruptions', 'fog', '--cpus', 2, '--mem', '2G')
+    assert outcome.status == 0, outcome
+    assert_units_predict_as('my sweep', uninterrupted, ['fog'])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(('cores', 'stays'), [(4, True), (1, False)])
+def test_slurm_test_inside_a_step_uses_its_job_if_that_is_large_enough(
+    start, slurm, stub, cores, stays
+):
+    stub('python', 'echo "$SLURM_JOB_ID $SLURM_STEP_NUM_TASKS $SLURM_CPUS_PER_TASK"')
+    script = f'echo $SLURM_JOB_ID; exec {shlex.quote(str(SLURM_TEST))} {PARTITION} job config.py'
+    step = ['srun', f'--cpus-per-task={cores}', '--mem-per-cpu=100', 'sh', '-c', script]
+    env = dict(PYTHON='python', GPUS='2', CPUS_PER_TASK='2', SRUN_ARGS='--mem=50')
+    outer, first, second = succeeded(start.program(*step, **env)).out.splitlines()
+    job, *shape = first.split()
+    assert first == second and shape == ['2', '2'] and (job == outer) == stays

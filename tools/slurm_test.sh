@@ -24,6 +24,32 @@ command -v srun >/dev/null || fail 'error: There is no srun here. Without Slurm,
 
 options=(--partition="$partition" --job-name="$job_name" --kill-on-bad-exit=1)
 options+=(--ntasks="$tasks" --ntasks-per-node="$per_node" --cpus-per-task="${CPUS_PER_TASK:-5}")
+
+# Inside a job, srun would take that job's variables for options, such as the cores to bind to.
+if [[ -n ${SLURM_JOB_ID:-} ]]; then
+    job=$SLURM_JOB_ID step=${SLURM_STEP_ID:-}
+    for name in $(compgen -e); do
+        case $name in
+        SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT | SLURM_CLUSTERS) ;;
+        SLURM_MPI_TYPE | SLURM_ACCOUNT | SLURM_QOS) ;;
+        SLURM_RESTART_COUNT) ;; # A requeued job resumes its run.
+        SLURM_* | SLURMD_* | SRUN_* | PMI_* | PMIX_*) unset "$name" ;;
+        esac
+    done
+    read -r own_partition cores < <(
+        unset "${!SQUEUE_@}"
+        squeue --noheader --all --jobs="$job" --format='%A %P %C' | sed -n "s/^$job //p"
+    ) || true
+    if [[ $own_partition == "$partition" ]] && ((cores >= tasks * ${CPUS_PER_TASK:-5})); then
+        export SLURM_JOB_ID=$job
+        # The step that runs this shell holds the job's cores, and srun would wait for them.
+        [[ -z $step ]] || options+=(--overlap)
+    else
+        echo "Job $job does not have these cores in $partition, so the tasks get a job of their own." >&2
+        unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL MASTER_ADDR MASTER_PORT
+    fi
+fi
+
 resources=$(sinfo --noheader --partition="$partition" --format=%G)
 if [[ $resources == *gpu* && ! " ${SRUN_ARGS:-}" =~ \ (--gres[=\ ]|--gpus|-G) ]]; then
     options+=(--gres="gpu:$per_node")

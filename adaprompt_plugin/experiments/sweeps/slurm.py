@@ -7,8 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stderr
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,13 @@ OVERRULED_BY_FLAG = dict(
     time=['TIMELIMIT'],
     mem=['MEM_PER_NODE', 'MEM_PER_CPU', 'MEM_PER_GPU'],
 )
+# Submitted from inside a job, the tasks would inherit that job's cores, memory and ranks.
+OF_A_JOB = re.compile(
+    r'(SLURM|SLURMD|SRUN|PMI|PMIX)_.*|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)'
+)
+# These say how to reach the cluster and use it. tools/slurm_test.sh has the same list.
+OF_THE_SITE = re.compile(r'SLURM_(CONF|CONF_SERVER|JWT|CLUSTERS|MPI_TYPE|ACCOUNT|QOS)')
+ITS_GPUS = ('CUDA_VISIBLE_DEVICES', 'ROCR_VISIBLE_DEVICES', 'GPU_DEVICE_ORDINAL')
 ADVICE = {
     'gres': 'On a cluster without GPUs, pass --gpus 0.',
     'job array|MaxSubmit|submit limit': 'Ask for fewer tasks with --array-limit.',
@@ -79,18 +86,31 @@ def submit(groups: list[list[PlannedUnit]], request: ArrayRequest) -> tuple[str,
     """Returns the array's job id and its number of tasks."""
     shares = distribute(min(len(groups), request.array_limit), groups)
     tasks = [list(flatten(share)) for share in shares]
-    typed = [names for key, names in OVERRULED_BY_FLAG.items() if vars(request)[key] is not None]
-    for name in flatten([OVERRULED, *typed]):
-        os.environ.pop(f'SBATCH_{name}', None)
     executor = submitit.SlurmExecutor(request.work_dir / LOG_FOLDER)
-    executor.update_parameters(**_script_parameters(request))
     try:
-        with redirect_stderr(io.StringIO()):  # submitit prints sbatch's error as well.
+        # submitit prints sbatch's error as well.
+        with _environment_for(request), redirect_stderr(io.StringIO()):
+            executor.update_parameters(**_script_parameters(request))
             return executor.map_array(run_task, tasks)[0].job_id.split('_')[0], len(tasks)
     except submitit.core.utils.FailedJobError as error:
         reason = first_line(error).removeprefix('sbatch: error: ').rstrip('.')
         advice = [text for sign, text in ADVICE.items() if re.search(sign, str(error))]
         raise UserError(' '.join([f'Slurm refused the job: {reason}.', *advice])) from error
+
+
+@contextmanager
+def _environment_for(request: ArrayRequest) -> Iterator[None]:
+    """sbatch reads this process's environment, and hands it on to the tasks."""
+    typed = [names for key, names in OVERRULED_BY_FLAG.items() if vars(request)[key] is not None]
+    names = {f'SBATCH_{name}' for name in flatten([OVERRULED, *typed])}
+    names.update(n for n in os.environ if OF_A_JOB.fullmatch(n) and not OF_THE_SITE.fullmatch(n))
+    if 'SLURM_JOB_ID' in os.environ:
+        names.update(ITS_GPUS)
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _script_parameters(request: ArrayRequest) -> dict[str, Any]:
