@@ -1,17 +1,16 @@
 """Each image's nearest neighbours, and sums over the graph that they make."""
 
-import importlib.util
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-from .log import warn
 
 MOST_PAIRS = 2**24  # Similarities held at once.
 STRIP = 512  # Rows of a symmetric product that are computed at once.
-MOST_EXACT = 100_000  # The exact search takes quadratic time, so Faiss searches among more images.
+MOST_EXACT = 100_000  # The exact search takes quadratic time, so more images are clustered first.
 PROBED_CELLS = 16
+KMEANS_ROUNDS, KMEANS_POINTS_PER_CELL = 10, 256
 COPY_TOLERANCE = 1e-3  # Far above float32's rounding, and below what tells two images apart.
 SAME_IMAGE = 0.99995  # The cosine of two encodings of it, even in mixed precision.
 
@@ -21,9 +20,7 @@ def nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The cosines and rows (points, count) of each unit vector's nearest others, nearest first."""
     count = min(count, len(points) - 1)
     if len(points) > MOST_EXACT:
-        if importlib.util.find_spec('faiss'):
-            return _approximate(points, count)
-        warn(f'Finding the neighbours of {len(points):,} images is slow without faiss-cpu.')
+        return _approximate(points, count)
     cosines = points.new_empty(len(points), count)
     rows = torch.empty_like(cosines, dtype=torch.long)
     step = max(1, MOST_PAIRS // len(points))
@@ -84,15 +81,41 @@ def _gram(points: Tensor) -> Tensor:
 
 
 def _approximate(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    import faiss
+    """An inverted-file search: each point is compared with those of its nearest k-means cells."""
+    centres = _kmeans(points, math.isqrt(len(points)))
+    probed = _nearest_centres(points, centres, min(PROBED_CELLS, len(centres)))
+    cosines = points.new_full((len(points), count), -math.inf)
+    # Where the probed cells hold too few points, the rest stay links to the point itself.
+    own = torch.arange(len(points), device=points.device)[:, None]
+    rows = own.repeat(1, count)
+    held, asking = _by_cell(probed[:, :1], len(centres)), _by_cell(probed, len(centres))
+    for members, askers in zip(held, asking, strict=True):
+        candidates = points[members].T
+        for part in askers.split(MOST_PAIRS // max(len(members), points.shape[1]) + 1):
+            similarity = (points[part] @ candidates).masked_fill_(own[part] == members, -math.inf)
+            best, places = similarity.topk(min(count, len(members)))
+            cosines[part], kept = torch.cat([cosines[part], best], dim=1).topk(count)
+            rows[part] = torch.cat([rows[part], members[places]], dim=1).gather(1, kept)
+    return cosines.nan_to_num(neginf=0), rows
 
-    array, cells = points.cpu().numpy(), math.isqrt(len(points))
-    index = faiss.index_factory(array.shape[1], f'IVF{cells},Flat', faiss.METRIC_INNER_PRODUCT)
-    index.train(array)
-    index.add(array)
-    faiss.extract_index_ivf(index).nprobe = PROBED_CELLS
-    found = index.search(array, count + 1)
-    cosines, rows = (torch.from_numpy(part[:, 1:]).to(points.device) for part in found)
-    # Where the probed cells hold too few points, the rest are links to the point itself.
-    own = torch.arange(len(rows), device=rows.device)[:, None]
-    return cosines.masked_fill(rows < 0, 0), torch.where(rows < 0, own, rows)
+
+def _kmeans(points: Tensor, cells: int) -> Tensor:
+    """Unit centres, fitted to a sample that is the same in every run."""
+    order = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
+    sample = points[order[: cells * KMEANS_POINTS_PER_CELL].to(points.device)]
+    centres = sample[:cells]
+    for _ in range(KMEANS_ROUNDS):
+        chosen = _nearest_centres(sample, centres, 1)[:, 0]
+        centres = F.normalize(centres.index_add(0, chosen, sample))  # An empty cell stays put.
+    return centres
+
+
+def _nearest_centres(points: Tensor, centres: Tensor, count: int) -> Tensor:
+    parts = points.split(MOST_PAIRS // len(centres))
+    return torch.cat([(part @ centres.T).topk(count).indices for part in parts])
+
+
+def _by_cell(cells: Tensor, total: int) -> tuple[Tensor, ...]:
+    """For each cell, the rows of `cells` (points, any number) that name it."""
+    flat = cells.flatten()
+    return (flat.argsort() // cells.shape[1]).split(flat.bincount(minlength=total).tolist())

@@ -150,7 +150,7 @@ def test_the_exact_search_finds_the_nearest_among_many():
     torch.testing.assert_close((points[rows] * points[:, None]).sum(dim=-1), cosines)
 
 
-def test_faiss_finds_nearly_the_neighbours_of_the_exact_search(monkeypatch):
+def test_the_clustered_search_finds_nearly_the_neighbours_of_the_exact_search(monkeypatch):
     generator = torch.Generator().manual_seed(0)
     centres, noise = (torch.randn(count, 16, generator=generator) for count in (40, 4000))
     points = F.normalize(centres.repeat(100, 1) + 0.5 * noise)
@@ -158,7 +158,7 @@ def test_faiss_finds_nearly_the_neighbours_of_the_exact_search(monkeypatch):
     by_hand = (points @ points.T).fill_diagonal_(-1).topk(5).indices
     assert (exact == by_hand).float().mean() > 0.999
     monkeypatch.setattr(neighbours, 'MOST_EXACT', 1000)
-    monkeypatch.setattr(torch.Tensor, 'topk', None)  # The exact search would need it.
+    monkeypatch.setattr(neighbours, '_gram', None)  # The exact search would need it.
     assert (neighbours.nearest(points, 5)[1] == exact).float().mean() > 0.95
 
 
