@@ -109,12 +109,15 @@ def test_a_hub_model_that_cannot_be_fetched_gets_advice(offline_hub):
         OpenCLIP('hf-hub:some/model')
 
 
-def test_a_file_of_weights_gets_a_warning_under_a_gelu_name(small_vit_b16, tiny_clip, warned):
-    path = str(folder_of(tiny_clip) / WEIGHTS)
+def test_a_file_that_tells_nothing_has_the_activation_of_the_name(
+    small_vit_b16, tiny_clip, tmp_path, warned
+):
+    path = shutil.copy(folder_of(tiny_clip) / WEIGHTS, tmp_path)
     assert OpenCLIP('ViT-B-16-quickgelu', path).identity['activation'] == 'QuickGELU'
     assert not warned
     assert torch.equal(OpenCLIP('ViT-B-16', path)(PIXELS), OpenCLIP(tiny_clip)(PIXELS))
-    assert warned == ["ViT-B-16 runs with GELU. OpenAI's weights need ViT-B-16-quickgelu."]
+    (warning,) = warned
+    assert 'runs with GELU' in warning and 'need ViT-B-16-quickgelu' in warning
 
 
 def test_state_is_refused_under_another_activation_or_other_weights(tiny_clip, tmp_path):

@@ -16,7 +16,7 @@ from small import DIM, TEXT, VISION, write_clip
 from test_towers import write_piece_tokenizer
 
 from adaprompt_plugin import UserError
-from adaprompt_plugin.backbones import OpenCLIP
+from adaprompt_plugin.backbones import OpenCLIP, checkpoints
 
 WEIGHTS, CONFIG = 'open_clip_model.safetensors', 'open_clip_config.json'
 SMALL = dict(embed_dim=DIM, vision_cfg=VISION, text_cfg=TEXT)
@@ -169,7 +169,7 @@ def test_numpy_weights_reach_open_clips_own_reader(tmp_path, monkeypatch, file):
             lambda path: save_file(
                 {'text_model.embeddings.token_embedding.weight': torch.ones(1)}, path
             ),
-            'format of transformers',
+            'there, whole',
         ),
         (lambda path: write_clip(path), 'Give it with --backbone'),
     ],
@@ -181,18 +181,44 @@ def test_what_cannot_be_loaded_gets_one_line_with_a_way_on(tmp_path, write, advi
     assert '\n' not in str(refusal.value)
 
 
-def test_weights_for_another_image_size_are_pointed_out(tmp_path, warned):
-    write_clip(tmp_path, vision_cfg=dict(VISION, image_size=48))
-    OpenCLIP('ViT-B-16-quickgelu', str(tmp_path / WEIGHTS))
-    assert len(warned) == 1 and 'another size' in warned[0]
+@pytest.mark.parametrize(
+    'cfg',
+    [dict(vision_cfg=dict(VISION, image_size=48)), dict(text_cfg=dict(TEXT, context_length=20))],
+)
+def test_weights_for_inputs_of_another_size_run_at_that_size(tmp_path, cfg):
+    name = write_clip(tmp_path / 'model', quick_gelu=True, **cfg)
+    alone = shutil.copy(tmp_path / 'model' / WEIGHTS, tmp_path)
+    assert torch.equal(features('ViT-B-16-quickgelu', alone), features(name))
 
 
-def test_a_folder_of_several_checkpoints_says_which_one_counts(weights, tmp_path, warned):
-    name = write_clip(tmp_path / 'model', seed=1)
-    (tmp_path / 'model' / WEIGHTS).rename(tmp_path / 'model/epoch_9.safetensors')
-    save_file(weights, tmp_path / 'model/epoch_10.safetensors')
+@pytest.mark.parametrize('quick_gelu', [False, True])
+@pytest.mark.parametrize('name', ['ViT-B-16', 'ViT-B-16-quickgelu'])
+def test_the_config_beside_a_file_decides_its_activation(tmp_path, warned, name, quick_gelu):
+    whole = write_clip(tmp_path, quick_gelu=quick_gelu)
+    assert torch.equal(features(name, tmp_path / WEIGHTS), features(whole))
+    assert not warned
+
+
+@pytest.mark.parametrize('known_by', ['extras', 'values'])
+def test_openais_weights_are_known_in_any_file(weights, tmp_path, monkeypatch, warned, known_by):
+    extras = dict.fromkeys(checkpoints.OPENAI_EXTRAS, torch.tensor(1))
+    if known_by == 'values':
+        halves = {key: tensor.half() for key, tensor in weights.items()}
+        monkeypatch.setattr(checkpoints, 'OPENAI_SIGNATURES', {checkpoints.signature(halves)})
+    torch.save(weights | (extras if known_by == 'extras' else {}), tmp_path / 'a.pt')
+    quick = write_clip(tmp_path / 'quick', quick_gelu=True)
+    assert torch.equal(features('ViT-L-14', tmp_path / 'a.pt'), features(quick))
+    assert not warned
+
+
+def test_a_folder_of_several_checkpoints_is_refused_until_one_is_chosen(weights, tmp_path):
+    name = write_clip(tmp_path, seed=1)
+    (tmp_path / WEIGHTS).rename(tmp_path / 'epoch_10.safetensors')
+    save_file(weights, tmp_path / 'epoch_9.safetensors')
+    with pytest.raises(UserError, match=f'epoch_10.*epoch_9.*Rename .* to {WEIGHTS}'):
+        OpenCLIP(name)
+    (tmp_path / WEIGHTS).symlink_to('epoch_9.safetensors')
     assert torch.equal(OpenCLIP(name).clip.visual.proj, weights['visual.proj'])
-    assert 'epoch_10.safetensors is used' in warned[0]
 
 
 def test_a_missing_tokenizer_is_named_and_the_weights_are_not_blamed(publish):

@@ -19,7 +19,7 @@ from ..registry import MODELS
 from .base import Backbone, Split, cut
 from .blocks import first_outputs, has_hooks, is_standard, outputs, projected
 from .fast import FastTower, on_quick_layers
-from .weights import HUB, Weights
+from .weights import Weights
 
 
 @MODELS.register_module()
@@ -27,7 +27,8 @@ class OpenCLIP(Backbone):
     """A frozen open_clip model, with its preprocessing.
 
     Args:
-        name: Anything that open_clip takes, `hf-hub:` and `local-dir:` included.
+        name: Anything that open_clip takes, `hf-hub:` and `local-dir:` included, or a
+            folder that transformers' `save_pretrained` wrote.
         pretrained: A tag or a file of weights. With a built-in name, None means random weights.
     """
 
@@ -44,7 +45,7 @@ class OpenCLIP(Backbone):
             )
         name, pretrained = self.weights.name, self.weights.pretrained
         preprocess_cfg = open_clip.get_model_preprocess_cfg(clip)
-        config = name if name.startswith(HUB) else open_clip.get_model_config(name)
+        config = self.weights.architecture()
         self.freeze(clip, tokenizer, preprocess_cfg, name, pretrained, self.weights.random, config)
 
     def encode(self, images: Tensor) -> Tensor:
@@ -65,7 +66,8 @@ class OpenCLIP(Backbone):
 
     def fast_towers(self) -> Iterator[FastTower]:
         tower = self.clip.visual
-        plain = type(self.clip) in (CLIP, CustomTextCLIP) and type(self).encode is OpenCLIP.encode
+        ours = getattr(self.encode, '__func__', None) is OpenCLIP.encode
+        plain = ours and type(self.clip) in (CLIP, CustomTextCLIP)
         if plain and reads_class_token(tower) and self.device.type == 'cpu':
             yield from on_quick_layers(tower, self.may_merge_tokens)
         yield from super().fast_towers()

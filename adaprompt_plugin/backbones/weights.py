@@ -2,8 +2,9 @@
 
 import json
 import logging
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +15,20 @@ import torch
 from huggingface_hub import constants as hub
 from torch.overrides import TorchFunctionMode
 
-from ..errors import UserError, first_line, unknown
+from ..errors import UserError, abridge, first_line, unknown
 from ..files import cache_dir
 from ..log import warn
-from .checkpoints import loadable
+from .checkpoints import loadable, parts_of, read_weights, whole_of
+from .transformers_folder import CONFIG as SAVED
+from .transformers_folder import PROCESSORS, SavedModel, weights_in
+from .transformers_weights import converted
 
 LOCAL, HUB = 'local-dir:', 'hf-hub:'
 CONFIG = 'open_clip_config.json'
 QUICK_GELU = '-quickgelu'
-PREPROCESS_KEYS = ('mean', 'std', 'interpolation', 'resize_mode')
+PREPROCESS_KEYS = ('mean', 'std', 'interpolation', 'resize_mode', 'fill_color')
+USUAL_STEMS = ('open_clip_model', 'open_clip_pytorch_model', 'model', 'pytorch_model')
+RESNET_STRIDE = 32
 
 
 @dataclass(frozen=True)
@@ -40,12 +46,13 @@ class Weights:
             if pretrained not in (None, 'openai'):
                 raise UserError(f'{name} brings its own weights: leave out pretrained.')
             if name.startswith(LOCAL):
-                name = LOCAL + str(Path(name.removeprefix(LOCAL)).expanduser().resolve())
-                if not Path(name.removeprefix(LOCAL), CONFIG).is_file():
-                    raise UserError(f'{name} has no {CONFIG}. Check the path.')
+                _check_folder(folder := Path(name.removeprefix(LOCAL)).expanduser().resolve())
+                name = f'{LOCAL}{folder}'
             return cls(name, None)
 
-        if Path(name, CONFIG).is_file():
+        folder = Path(name).expanduser()
+        is_saved = _is_saved_model(folder) and name not in open_clip.list_models()
+        if is_saved or (folder / CONFIG).is_file():
             return cls.find(LOCAL + name, pretrained)
         name = name.replace('/', '-')
         if name not in open_clip.list_models():
@@ -58,17 +65,22 @@ class Weights:
         path = Path(pretrained).expanduser()
         if (path / CONFIG).is_file():
             raise UserError(f'{pretrained} holds a whole model. Give it with --backbone instead.')
+        if _is_saved_model(path):
+            return cls.find(f'{LOCAL}{path}', None)
         if not path.is_file():
             tags = ', '.join(open_clip.list_pretrained_tags_by_model(plain)) or 'it has none'
             raise UserError(
                 f'pretrained={pretrained!r} is neither a file nor a tag of {name} ({tags}). '
                 'Give one with --pretrained.'
             )
+        path = whole_of(path)
+        if _is_saved_model(path.parent) and path == weights_in(path.parent):
+            return cls.find(f'{LOCAL}{path.parent}', None)  # Its config says what the model is.
         # In Hugging Face's cache, a link's place tells which model it is. Its target's does not.
         while path.is_symlink() and not _hub_repository(path):
             path = path.parent / path.readlink()
         path = path.parent.resolve() / path.name
-        tag = _tag_of_file(name, path)
+        tag = _tag_of_file(name, path) or _config_beside(name, path)
         return cls(_with_activation(name, tag) if tag else name, str(path))
 
     @property
@@ -79,6 +91,19 @@ class Weights:
     def tag(self) -> dict[str, Any]:
         return _tag(self.name, self.pretrained or '')
 
+    @property
+    def saved_model(self) -> SavedModel | None:
+        """The folder, if transformers wrote it."""
+        folder = Path(self.name.removeprefix(LOCAL))
+        is_saved = self.name.startswith(LOCAL) and _is_saved_model(folder)
+        return SavedModel.read(folder) if is_saved else None
+
+    def architecture(self) -> Any:
+        """Plain values for what the image features depend on, besides the weights."""
+        if saved := self.saved_model:
+            return saved.tower('vision')
+        return self.name if self.name.startswith(HUB) else open_clip.get_model_config(self.name)
+
     def local_files(self) -> list[Path]:
         """The user's own files behind this model, which may change under the same name."""
         if self.name.startswith(LOCAL):
@@ -87,20 +112,26 @@ class Weights:
             return sorted(path for path in files if path.suffix not in ('', '.md'))  # Not notes.
         if not self.pretrained or self.tag:
             return []
-        config = Path(self.pretrained).with_name(CONFIG)
-        return [Path(self.pretrained), *([config] if self._preprocessing_beside_file() else [])]
+        file = Path(self.pretrained)
+        beside = [CONFIG] if _config_beside(self.name, file) else []
+        beside += [SAVED, *PROCESSORS] if file.with_name(SAVED).is_file() else []
+        return [file, *parts_of(file), *filter(Path.is_file, map(file.with_name, beside))]
 
     def load(self) -> tuple[Any, Any]:
         """The open_clip model and its tokenizer."""
         try:
             with _quiet():
-                config = open_clip.get_model_config(self.name)
                 file = self._download() if self.tag else self.pretrained
-                tokenizer = self._tokenizer(config)
+                tokenizer = self.tokenizer()
+            if saved := self.saved_model:
+                return self._create_saved(saved), tokenizer
             if not file:
-                self._warn_of_several_files()
                 return self._create(), tokenizer
-            return self._create_from(Path(file)), tokenizer
+            model = self._create_from(Path(file))
+            length = getattr(model, 'context_length', None)
+            if length and length != tokenizer.context_length and not self.tag:
+                tokenizer = open_clip.get_tokenizer(self.name, context_length=length)
+            return model, tokenizer
         except UserError:
             raise
         except Exception as error:  # Three libraries read these files, each with its own errors.
@@ -119,34 +150,51 @@ class Weights:
             torch.default_generator.manual_seed(0)  # Random weights are the same every time.
             return open_clip.create_model(self.name, require_pretrained=not self.random, **options)
 
-    def _create_from(self, file: Path) -> Any:
-        tag = self.tag or _tag_of_file(self.name, file)
-        preprocessing = _preprocessing(tag) or self._preprocessing_beside_file()
-        with loadable(file) as (path, shapes), _SkipRandomStart():
-            model = self._create(
-                pretrained=path,
-                force_quick_gelu=bool(tag.get('quick_gelu')),
-                force_preprocess_cfg=preprocessing or self._usual_preprocessing(),
-            )
-        if not tag and self.name + QUICK_GELU in open_clip.list_models():
-            warn(f"{self.name} runs with GELU. OpenAI's weights need {self.name}{QUICK_GELU}.")
-        # open_clip interpolates the position embeddings to fit, and tells nobody.
-        ours = model.state_dict()
-        if any(key in ours and shape.numel() != ours[key].numel() for key, shape in shapes.items()):
-            warn(f'{file} is for inputs of another size, and was resized to fit {self.name}.')
+    def _create_saved(self, saved: SavedModel) -> Any:
+        weights = converted(read_weights(saved.weights()))
+        with torch.random.fork_rng(devices=[]), _SkipRandomStart():
+            model = saved.model()
+        model.load_state_dict(weights)
         return model
 
-    def _preprocessing_beside_file(self) -> dict[str, Any]:
-        """From the config that is published with the weights, if it is this architecture's."""
-        with suppress(FileNotFoundError, KeyError, ValueError):
-            theirs = json.loads(Path(self.pretrained or '').with_name(CONFIG).read_bytes())
-            shapes = [
-                (cfg['embed_dim'], cfg['vision_cfg'].get('image_size', 224))
-                for cfg in (theirs['model_cfg'], open_clip.get_model_config(self.name))
-            ]
-            if shapes[0] == shapes[1]:
-                return theirs['preprocess_cfg']
-        return {}
+    def _create_from(self, file: Path) -> Any:
+        with loadable(file) as (path, contents), _SkipRandomStart():
+            stated = self.tag or _tag_of_file(self.name, file)
+            if not stated and contents.from_transformers and file.with_name(SAVED).is_file():
+                saved = SavedModel.read(file.parent)
+                stated = dict(saved.preprocessing(), quick_gelu=saved.quick_gelu)
+            stated = stated or _config_beside(self.name, file)
+            if not stated and contents.from_openai:
+                stated = _tags(self.name).get('openai', dict(quick_gelu=True))
+            preprocessing = _preprocessing(stated) or self._usual_preprocessing()
+            if not stated and self.name + QUICK_GELU in open_clip.list_models():
+                warn(
+                    f'{file} does not state its activation, so it runs with GELU, as {self.name} '
+                    f'does. Weights that were trained with QuickGELU need {self.name}{QUICK_GELU}.'
+                )
+            return self._create(
+                pretrained=path,
+                force_preprocess_cfg=preprocessing,
+                **(dict(quick_gelu=bool(stated.get('quick_gelu'))) if stated else {}),
+                **self._input_sizes(contents.shapes),
+            )
+
+    def _input_sizes(self, shapes: Mapping[str, torch.Size]) -> dict[str, int]:
+        """The file's own, since open_clip would interpolate the position embeddings to fit."""
+        config, sizes = open_clip.get_model_config(self.name), {}
+        vision, text = config.get('vision_cfg', {}), config.get('text_cfg', {})
+        strides = {'visual': vision.get('patch_size'), 'visual.attnpool': RESNET_STRIDE}
+        for tower, stride in strides.items():
+            if stride and (shape := shapes.get(f'{tower}.positional_embedding')):
+                side, cells = vision.get('image_size', 224), math.isqrt(shape[0] - 1)
+                if isinstance(side, int) and side // stride != cells:
+                    sizes['force_image_size'] = cells * stride
+        shape = shapes.get('positional_embedding') or shapes.get('text.positional_embedding')
+        if shape and (length := shape[0] - bool(text.get('embed_cls'))) != text.get(
+            'context_length'
+        ):
+            sizes['force_context_length'] = length
+        return sizes
 
     def _usual_preprocessing(self) -> dict[str, Any]:
         """A file of weights does not hold it, so it is that of most of the architecture's tags."""
@@ -159,17 +207,14 @@ class Weights:
             )
         return usual
 
-    def _warn_of_several_files(self) -> None:
-        files = [p.name for p in self.local_files() if p.suffix in ('.safetensors', '.bin', '.pth')]
-        usual = ('open_clip_', 'model.', 'pytorch_model.')
-        if len(files) > 1 and not any(name.startswith(usual) for name in files):
-            first = min(files, key=lambda name: (not name.endswith('.safetensors'), name))
-            warn(f'{self.name} holds several files of weights. {first} is used.')
-
-    def _tokenizer(self, config: dict[str, Any]) -> Any:
-        source = (config.get('text_cfg') or {}).get('hf_tokenizer_name')
+    def tokenizer(self) -> Any:
+        if saved := self.saved_model:
+            source: str | None = 'the model'
+        else:
+            config = open_clip.get_model_config(self.name)
+            source = (config.get('text_cfg') or {}).get('hf_tokenizer_name')
         try:
-            tokenizer = open_clip.get_tokenizer(self.name)
+            tokenizer = saved.tokenizer() if saved else open_clip.get_tokenizer(self.name)
             # Without its files, transformers makes a tokenizer to which every word is unknown.
             inner = getattr(tokenizer, 'tokenizer', None)
             if source and inner is not None and len(inner) <= len(inner.all_special_tokens) + 1:
@@ -181,7 +226,7 @@ class Weights:
                 'Run: pip install transformers sentencepiece'
             ) from error
         except Exception as error:
-            if not source:
+            if not source or isinstance(error, UserError):
                 raise
             if self.name.startswith(LOCAL):
                 advice = f'Put the tokenizer files of {source} into that folder.'
@@ -219,6 +264,41 @@ class _SkipRandomStart(TorchFunctionMode):
                 tensor.detach().zero_()
                 return tensor
         return func(*args, **kwargs or {})
+
+
+def _is_saved_model(folder: Path) -> bool:
+    return (folder / SAVED).is_file() and not (folder / CONFIG).is_file()
+
+
+def _check_folder(folder: Path) -> None:
+    if _is_saved_model(folder):
+        parts_of(SavedModel.read(folder).weights())
+        return
+    if not (folder / CONFIG).is_file():
+        raise UserError(f'{LOCAL}{folder} has no {CONFIG}, nor a {SAVED}. Check the path.')
+    # open_clip takes a usual name, or else the first file, with safetensors before the others.
+    safe = sorted(folder.glob('[!.]*.safetensors'))
+    others = sorted([*folder.glob('[!.]*.bin'), *folder.glob('[!.]*.pth')])
+    if len(files := safe or others) > 1 and not {f.stem for f in safe + others} & {*USUAL_STEMS}:
+        usual = 'open_clip_model.safetensors' if safe else 'open_clip_pytorch_model.bin'
+        raise UserError(
+            f'{folder} holds several files of weights ({abridge(f.name for f in files)}). '
+            f'Rename the one that you mean to {usual}, or link that name to it.'
+        )
+
+
+def _config_beside(name: str, file: Path) -> dict[str, Any]:
+    """The activation and preprocessing that are published with a file, if it is of this model."""
+    with suppress(FileNotFoundError, KeyError, ValueError):
+        theirs = json.loads(file.with_name(CONFIG).read_bytes())
+        shapes = [
+            (cfg['embed_dim'], *map(cfg['vision_cfg'].get, ('patch_size', 'timm_model_name')))
+            for cfg in (theirs['model_cfg'], open_clip.get_model_config(name))
+        ]
+        if shapes[0] == shapes[1]:
+            quick_gelu = theirs['model_cfg'].get('quick_gelu')
+            return dict(theirs.get('preprocess_cfg', {}), quick_gelu=quick_gelu)
+    return {}
 
 
 def _tag(name: str, tag: str) -> dict[str, Any]:
