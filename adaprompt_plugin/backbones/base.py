@@ -1,6 +1,8 @@
 """What every backbone does, whichever library its towers come from."""
 
 import hashlib
+import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +16,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 
-from ..devices import exact_float32, keep_freed_memory
+from ..devices import cpu_has_bfloat16, exact_float32, keep_freed_memory
 from ..errors import UserError, memory_bounded_by, require_count, require_finite
 from ..files import digest
 from ..log import warn
 from .blocks import has_hooks, norm_parameters
+from .description import OURS, Indescribable, describe, package_of, require_stock_code
 from .fast import CHECKED_IMAGES, REVISION, FastTower, first_faithful, half_precision
 from .text import TextTower
 from .text_encoding import Encoder
@@ -83,6 +86,7 @@ class Backbone(nn.Module):
         for key in ('mean', 'std'):
             values = torch.tensor(self.preprocess_cfg[key], device=self.device).view(-1, 1, 1)
             self.register_buffer(key, values, persistent=False)
+        self._as_loaded = self._as_accelerated = self._description()
 
     def encode(self, images: Tensor) -> Tensor:
         """Features (batch, dim) of normalised images (batch, 3, height, width)."""
@@ -173,26 +177,53 @@ class Backbone(nn.Module):
     @cached_property
     def fit(self) -> Callable[[Image.Image], Image.Image]:
         """open_clip's own resizing and cropping. `normalize` does the rest, on the device."""
-        cfg = open_clip.transform.PreprocessCfg(**self.preprocess_cfg)
-        *geometry, _to_tensor, _normalize = open_clip.transform.image_transform_v2(
-            cfg, is_train=False
-        ).transforms
-        return Compose(geometry)
+        return _geometry(self.preprocess_cfg)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """uint8 RGB to the image tower's input. Floats are taken to be that already."""
         pixels = pixels.to(self.device, non_blocking=True)
         if pixels.is_floating_point():
             return pixels.float()
-        return pixels.float().div_(255).sub_(self.mean).div_(self.std)  # type: ignore[arg-type]
+        return pixels.float().div(255).sub_(self.mean).div_(self.std)  # type: ignore[arg-type]
 
     def feature_key(self) -> str:
-        """A name for everything but the image that its features depend on."""
+        """A name for everything but the image that its features depend on.
+
+        Where there is an `obstacle_to_storing`, the name is new every time.
+        """
+        if self.obstacle_to_storing() or not (now := self._description()):
+            return uuid.uuid4().hex
         libraries = [open_clip.__version__, Image.__version__]
         numerics = [self.precision, self.device.type, *self.speed_settings.values()]
         numerics += [f'revision {REVISION}'] if self.fast_tower else []
         weights = [self.identity['sha256'], self.identity['activation']]
-        return digest([weights, self._architecture, self.preprocess_cfg, numerics, libraries])
+        facts = [weights, self._architecture, self.preprocess_cfg, numerics, libraries]
+        # A fast tower keeps its own copy of the weights, from the time when it was chosen.
+        copied = self._as_accelerated if self.fast_tower else now
+        if package_of(type(self)) != OURS or not self._as_loaded == now == copied:
+            facts.append([type(self).__qualname__, now, copied])
+        return digest(facts)
+
+    def obstacle_to_storing(self) -> str | None:
+        """Why no name can stand for this backbone's features, if none can."""
+        try:
+            require_stock_code(self, but='fit')
+            require_stock_code(self.clip)
+            describe(self.clip.visual, tensors=False)
+        except Indescribable as reason:
+            return str(reason)
+        # `fit` is cached on the instance, where a replacement would be too.
+        stock = type(self).fit is Backbone.fit and type(self.fit) is Compose
+        if not stock or _printed(self.fit) != _printed(_geometry(self.preprocess_cfg)):
+            return f'{type(self).__name__} has its own fit'
+        return None
+
+    def _description(self) -> list[Any] | None:
+        try:
+            statistics = [self.get_buffer(key).tolist() for key in ('mean', 'std')]
+            return [describe(self.clip.visual), statistics]
+        except Indescribable:
+            return None
 
     def _half_type(self) -> torch.dtype | None:
         if self.device.type == 'cuda':
@@ -216,6 +247,7 @@ class Backbone(nn.Module):
             warn(f'--fast keeps the image tower in {self.precision}, since {obstacle}.')
         else:
             self.fast_tower = first_faithful(self.fast_towers(), self.encode, images)
+            self._as_accelerated = self._description()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = self.fast and self.device
@@ -291,8 +323,14 @@ def cut(layers: Iterable[nn.Module], blocks: int) -> tuple[nn.Sequential, nn.Seq
     return nn.Sequential(*layers[:place]), nn.Sequential(*layers[place:])
 
 
-def cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+def _geometry(preprocess_cfg: Mapping[str, Any]) -> Compose:
+    cfg = open_clip.transform.PreprocessCfg(**preprocess_cfg)
+    *steps, _to_tensor, _normalize = open_clip.transform.image_transform_v2(cfg, False).transforms
+    return Compose(steps)
+
+
+def _printed(value: object) -> str:
+    return re.sub(r' at 0x\w+', '', repr(value))
 
 
 def _unit(features: Tensor) -> Tensor:
