@@ -12,7 +12,6 @@ from .log import warn
 
 # Each stands for two classes in one of the published lists of ImageNet's names.
 IMAGENET_TWINS = {'crane', 'cardigan', 'maillot', 'missile', 'sunglasses'}
-IMAGENET_SIZE = 1000
 OPAQUE = re.compile(r'n\d{8}|/m/\w+|\S+\.(jpe?g|png|txt|csv|json)', re.IGNORECASE)
 TEXTS = 1024  # Tokenized at once.
 
@@ -95,7 +94,7 @@ def _is_fixed(name: str) -> bool:
 
 
 def _are_excused(names: Sequence[str], first: int, second: int) -> bool:
-    imagenet = len(names) == IMAGENET_SIZE and name_key(names[first]) in IMAGENET_TWINS
+    imagenet = name_key(names[first]) in IMAGENET_TWINS
     return imagenet or (_is_fixed(names[first]) and _is_fixed(names[second]))
 
 

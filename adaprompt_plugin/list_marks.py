@@ -11,7 +11,7 @@ from .class_names import Name, prompt_words
 from .errors import UserError
 from .text_files import fold, visible
 
-COMMENT = re.compile(r'(#+|//)(\s|$)')
+COMMENT = re.compile(r'(#+|//)(\s|$)|```\w*$')
 REMARK = re.compile(r'\s+#\s+\D.*')
 BULLET = re.compile(
     r'(?:([-*+\u2013\u2014])\s+(?:\[[ xX]\]\s+)?|([•◦‣▪●·])\s*|\(?[a-zA-Z]\)\s+)(.+)'

@@ -180,7 +180,7 @@ def test_a_grade_is_no_article():
         ['cat', 'dog', '\ufeffcat'],
         ['café', 'Cafe\u0301'],
         ['cat', 'cat.'],
-        ['crane', 'crane'],
+        ['jaguar', 'jaguar'],
         ['R&D lab', 'R&amp;D lab'],
         ['n02123045', 'tabby cat'],
         dict(pet=['a cat'], cat=[]),
@@ -219,6 +219,11 @@ def test_a_tokenizer_that_drops_punctuation_is_heeded(
 def test_an_id_or_a_file_name_is_no_class_name(tiny_clip, no_weights, name):
     with pytest.raises(UserError, match='no word'):
         specify_model('auto', [name, 'dog'], backbone=tiny_clip)
+
+
+def test_a_users_own_two_cranes_are_refused(tiny_clip, no_weights):
+    with pytest.raises(UserError, match='cannot tell'):
+        AdaPromptInferencer('auto', backbone=tiny_clip, classes=['crane', 'dog', 'crane'])
 
 
 def test_classes_may_share_one_of_their_phrases(tiny_clip):

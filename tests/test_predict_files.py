@@ -145,6 +145,7 @@ def test_a_doubtful_class_file_is_refused_with_the_cause(name, text, cause):
         ('c.json', '[{"id": 3, "name": "cat"}, {"id": 1, "name": "dog"}]', {1: 'dog', 3: 'cat'}),
         ('c.json', '{"0": "0 defects", "1": "1 or more"}', {0: '0 defects', 1: '1 or more'}),
         ('c.csv', 'ID,name\n7,dog\n3,cat\n', {7: 'dog', 3: 'cat'}),
+        ('c.csv', '```csv\nid,name\n1.0,dog\n2.0,cat\n```\n', {1: 'dog', 2: 'cat'}),
         ('c.csv', 'label,name\n1,dog\n2,cat\n', {1: 'dog', 2: 'cat'}),
         ('c.csv', 'id,class,phrase\n1,dog,a pug\n1,dog,a boxer\n2,cat,\n', {1: 'dog', 2: 'cat'}),
         ('c.txt', 'id,name\n0,dog\n1,cat\n', {0: 'dog', 1: 'cat'}),

@@ -1,7 +1,5 @@
 """A backbone's tokenizer alone, to check texts before any weights load."""
 
-import open_clip
-
 from .text import TextTower
 from .weights import Weights, _quiet
 
@@ -10,6 +8,6 @@ def tokenizing_tower(name: str, pretrained: str | None) -> TextTower | None:
     """A tower that can only tokenize."""
     try:
         with _quiet():
-            return TextTower(None, open_clip.get_tokenizer(Weights.find(name, pretrained).name))
+            return TextTower(None, Weights.find(name, pretrained).tokenizer())
     except Exception:  # Loading the backbone fails in the same way, and says what to do.
         return None

@@ -96,7 +96,8 @@ def _read_table(path: PathLike) -> ClassFile:
     rows = read_columns(path, wanted, dict(phrase=['phrases']))
     rows = [row for row in rows if row.filled and not COMMENT.match(row.cells[0])]
     by_line = read_numbers(path, wanted, NUMBER_HEADINGS)
-    numbers = [by_line[row.line] for row in rows if by_line]
+    numbered = all(row.line in by_line for row in rows)
+    numbers = [by_line[row.line] for row in rows if numbered]
     if any(phrase for _, (_, phrase) in rows):
         return _grouped(path, rows, numbers)
     return _of_names(path, [row.cells[0] for row in rows], numbers)

@@ -38,6 +38,7 @@ from ..settings import flatten
 METHODS = '_base_/methods'
 DEFAULT_METHOD, DEFAULT_BACKBONE = 'adaprompt', 'vit_b16'
 BATCH_SIZE = 64
+SMALLEST_IMAGENET = 100  # A shorter list with ImageNet's two cranes is the user's own.
 
 
 @dataclass(frozen=True)
@@ -219,4 +220,6 @@ def _check_names(spec: ModelSpec, saved: dict[str, Any] | None) -> None:
     if tower := tokenizing_tower(backbone['name'], backbone.get('pretrained')):
         by_class = wordings(spec.worded_classes)
         require_fit(tower, templates, [word for own in by_class for word in own])
-        require_distinct(tower, list(spec.worded_classes), by_class)
+        twins = require_distinct(tower, list(spec.worded_classes), by_class)
+        if twins and not saved and len(by_class) < SMALLEST_IMAGENET:
+            raise UserError(f'The model cannot tell {twins[0]} apart. Remove or reword one.')

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -15,6 +16,7 @@ from ..text_files import fold, read_text
 # The first occurs in no file, so that a table of one column keeps the commas in its cells.
 SEPARATORS = '\x1f,;\t|'
 HEADER_WITHIN = 20  # The header is among this many rows, not counting empty ones.
+WHOLE = re.compile(r'\d{1,9}(\.0+)?')  # pandas writes 1.0 for 1 in a column with gaps.
 
 Headings = Mapping[str, Sequence[str]]  # For each column, the other headings that it goes by.
 
@@ -52,10 +54,11 @@ def read_columns(path: PathLike, wanted: Headings, optional: Headings = {}) -> l
 def read_numbers(path: PathLike, wanted: Headings, headings: Sequence[str]) -> dict[int, int]:
     """By line, the whole numbers in the only column under `headings` that holds nothing else."""
     header, rows = _read_table(path, wanted)
+    rows = [row for row in rows if row.filled > 1]  # A comment has no number.
     columns = {
-        tuple(int(row.cell(column)) for row in rows)
+        tuple(int(float(row.cell(column))) for row in rows)
         for column in _columns(header, '', headings)
-        if header.cells[column] and all(row.cell(column).isdecimal() for row in rows)
+        if header.cells[column] and all(WHOLE.fullmatch(row.cell(column)) for row in rows)
     }
     if len(columns) != 1:
         return {}
