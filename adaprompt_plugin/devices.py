@@ -1,12 +1,15 @@
 """The device that a run takes: which, why, how exact, and how much of its memory was used."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
-import resource
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 from mmengine.device import get_device
@@ -69,10 +72,26 @@ def exact_float32(device: torch.device) -> Iterator[None]:
         yield
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether it has instructions for that. Emulated bfloat16 is slower than float32."""
+    if platform.machine().lower() in ('aarch64', 'arm64'):
+        # On Arm, oneDNN answers for the instructions. On x86 it would count emulation too.
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def _from_glibc(name: str) -> Any:
+    """That function, or None with another C library."""
+    try:
+        return getattr(ctypes.CDLL(None), name, None)
+    except (OSError, TypeError):  # Windows has no handle for the process's own symbols.
+        return None
+
+
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the system at once, and the next layer pays anew."""
     trim_threshold, mmap_threshold = -1, -3
-    if mallopt := getattr(ctypes.CDLL(None), 'mallopt', None):
+    if mallopt := _from_glibc('mallopt'):
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 32 * 2**20)
 
@@ -81,5 +100,22 @@ def peak_memory(device: torch.device) -> int:
     """Bytes: the most that torch has held on a GPU, or that the process has held."""
     if device.type == 'cuda':
         return torch.cuda.max_memory_allocated(device)
+    try:
+        import resource
+    except ImportError:  # Windows
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == 'darwin' else 1024 * peak
+
+
+def forget_peak_memory() -> None:
+    """For a process that goes on to another run. On a CPU, only Linux can do that."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    if malloc_trim := _from_glibc('malloc_trim'):
+        malloc_trim(0)
+        with suppress(OSError):
+            Path('/proc/self/clear_refs').write_bytes(b'5')  # The code for resetting the peak.

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from types import FrameType
 
 # Slurm sends SIGTERM, or the one named in --signal. submitit names SIGUSR2. A closing
-# terminal sends SIGHUP.
-SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# terminal sends SIGHUP. Windows has none of those three, but SIGBREAK.
+NAMES = ('SIGHUP', 'SIGINT', 'SIGTERM', 'SIGUSR1', 'SIGUSR2', 'SIGBREAK')
+SIGNALS = tuple(getattr(signal, name) for name in NAMES if hasattr(signal, name))
 
 
 class Stopped(SystemExit):
@@ -41,8 +42,9 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator['StopRequest']:
         allowed = set(SIGNALS if threading.current_thread() is threading.main_thread() else ())
-        if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup the run goes on.
-            allowed.discard(signal.SIGHUP)
+        hangup = getattr(signal, 'SIGHUP', None)
+        if hangup and signal.getsignal(hangup) is signal.SIG_IGN:  # Under nohup the run goes on.
+            allowed.discard(hangup)
         before = {number: signal.signal(number, self._note) for number in allowed}
         try:
             yield self

@@ -192,14 +192,14 @@ def test_frosts_extra_classes_are_skipped_and_counted(tmp_path, said):
     assert said == [f'{folder}/frost/3: skipped 2 folders that are not among the 200 classes.']
 
 
-def test_imagenet_c_needs_no_top_folder_and_is_not_passed_off_as_tiny(tmp_path, said):
+def test_imagenet_c_needs_no_top_folder_and_is_not_passed_off_as_tiny(tmp_path):
     folder = trees.write_imagenet_c(tmp_path, classes=3).rename(tmp_path / 'data')
     Image.new('RGB', (224, 224)).save(folder / 'fog/5' / wnids()[1] / 'image_0.JPEG')
     assert labels_of(ImageNetC(data_root=folder, corruptions='fog')) == [0, 1, 2]
     with pytest.raises(UserError, match='fog/2 is missing'):
         ImageNetC(data_root=folder, corruptions='fog', severity=2)
-    TinyImageNetC(data_root=folder, corruptions='fog')
-    assert 'looks like ImageNet-C' in said[-1]
+    with pytest.raises(UserError, match='looks like ImageNet-C'):
+        TinyImageNetC(data_root=folder, corruptions='fog')
 
 
 def test_a_tree_of_other_classes_is_refused(tmp_path):
@@ -292,10 +292,10 @@ def test_the_style_of_names_is_a_setting_and_the_record_keeps_the_names(run, tmp
     assert names == ['European fire salamander', 'fire salamander']
 
 
-def test_thumbnails_in_an_mmpretrain_data_set_are_pointed_out(tmp_path, warned):
+def test_thumbnails_in_an_mmpretrain_data_set_are_never_scored(tmp_path):
     trees.write_class_folders(tmp_path, ['cat', 'dog', 'dog/@eaDir/1.jpg'], 2, suffix='.jpg')
-    domains_of(CustomDataset(str(tmp_path)))
-    assert len(warned) == 1 and '@eaDir holds thumbnails' in warned[0]
+    with pytest.raises(UserError, match='@eaDir holds thumbnails'):
+        domains_of(CustomDataset(str(tmp_path)))
 
 
 def test_class_names_that_cannot_be_the_folders_are_refused(tmp_path):

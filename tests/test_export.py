@@ -17,7 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from small import EAGER, REPOSITORY, write_clip
 
-from adaprompt_plugin import AdaPromptInferencer
+from adaprompt_plugin import AdaPromptInferencer, UserError
 from adaprompt_plugin.config import shipped
 
 FILE = 'classifier.safetensors'
@@ -146,3 +146,14 @@ def test_onnx_holds_what_was_learnt_and_no_taught_picture(tiny_clip, tmp_path, m
     for count in (1, 3):
         (found,) = session.run(None, dict(pixels=pixels[:count]))
         np.testing.assert_allclose(found, expected[:count], atol=1e-4)
+
+
+def test_an_onnx_file_for_one_batch_size_is_never_written(tiny_clip, tmp_path, monkeypatch):
+    export = torch.onnx.export  # Some releases fall back on a plain trace without a word.
+    monkeypatch.setattr(
+        torch.onnx, 'export', lambda *args, dynamic_shapes, **options: export(*args, **options)
+    )
+    inferencer = AdaPromptInferencer('zeroshot', classes=CLASSES, backbone=tiny_clip)
+    with pytest.raises(UserError, match='only for one batch size'):
+        inferencer.export(tmp_path / 'classifier.onnx')
+    assert not (tmp_path / 'classifier.onnx').exists()

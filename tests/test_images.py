@@ -118,3 +118,19 @@ def test_a_tiffs_tag_of_the_wrong_type_does_not_cost_the_picture(tmp_path, tag, 
     start = data.index(struct.pack('<H', tag), 10)
     path.write_bytes(data[:start] + struct.pack('<HHI4s', tag, kind, 2, b'0') + data[start + 12 :])
     assert read_image(path).getpixel((0, 0)) == ORANGE
+
+
+@pytest.mark.parametrize(
+    ('primaries', 'curve', 'stored', 'shown'),
+    [
+        (1, 13, (200, 100, 50), (200, 100, 50)),
+        (12, 13, (234, 51, 35), (255, 0, 0)),  # sRGB's red, in Display P3.
+        (9, 16, (148, 148, 148), (255, 255, 255)),  # White paper is 58% of PQ,
+        (9, 18, (97, 97, 97), (99, 99, 99)),  # and a grey card 38% of HLG.
+    ],
+)
+def test_heifs_own_colour_codes_are_applied(tmp_path, primaries, curve, stored, shown):
+    codes = dict(color_primaries=primaries, transfer_characteristics=curve, matrix_coefficients=0)
+    path = tmp_path / 'wide.heic'
+    Image.new('RGB', (64, 64), stored).save(path, quality=-1, chroma=444, **codes)
+    assert read_image(path).getpixel((9, 9)) == pytest.approx(shown, abs=2)

@@ -10,7 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adaprompt_plugin import UserError
-from adaprompt_plugin.predict.true_labels import read_labels
+from adaprompt_plugin.predict.label_tables import read_label_rows
+from adaprompt_plugin.predict.matching import Matcher
+from adaprompt_plugin.predict.true_labels import class_reader, labels_of
+from adaprompt_plugin.streams.catalog import Catalog
 
 NAMES = ['cat, tabby', '海狮', 'Ёж']
 IMAGES = ['photos/a/1.png', 'photos/b/1.png', 'photos/b/2.JPG']
@@ -19,6 +22,11 @@ IMAGES = ['photos/a/1.png', 'photos/b/1.png', 'photos/b/2.JPG']
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def read_labels(table, paths, classes):
+    matches = Matcher(table, paths, Catalog()).match(read_label_rows(table))
+    return labels_of(matches, len(paths), class_reader(classes))
 
 
 def write(name, text=''):

@@ -247,3 +247,44 @@ def test_so_is_a_single_run_and_an_empty_folder_is_refused(run):
 def test_importing_the_package_loads_no_reports():
     code = 'import sys, adaprompt_plugin; assert "adaprompt_plugin.experiments" not in sys.modules'
     subprocess.run([sys.executable, '-c', code], check=True)
+
+
+def test_methods_that_share_stored_features_are_charged_alike_for_encoding(adaprompt, template):
+    def write(name, seconds, **fields):
+        (own,) = template['domains'].values()
+        record = dict(template, domains=dict(fog=dict(own, seconds=seconds)))
+        write_run(name, record, dict(fog=50), {'method.type': name}, **fields)
+
+    def milliseconds():
+        assert adaprompt('report', '.').status == 0
+        return pd.read_csv('report/runs-paper-cost.csv', index_col=0).iloc[:, 0].to_dict()
+
+    assert template['images'] == 40 and template['loading_seconds'] > 0
+    write('ZeroShot', 1.48, stored_images=0, loading_seconds=1.44)
+    write('TDA', 0.12, stored_images=40, loading_seconds=0.04)
+    write('TPT', 80, stored_images=0, loading_seconds=None)
+    assert milliseconds() == {'Zero-shot': 37, 'TDA': 38, 'TPT': 2000}
+    assert marked(Path('report/runs-paper-cost.tex').read_text(), 'underline') == ['TDA']
+
+    write('OGA', 0.08, stored_images=40, loading_seconds=None)  # As earlier releases wrote it.
+    assert np.isnan(milliseconds()['OGA'])
+    assert (
+        'timed only with store_features=False: OGA' in Path('report/runs-paper-cost.md').read_text()
+    )
+
+
+def test_a_caption_names_the_data_and_the_weights_in_a_readers_words(adaprompt, template):
+    changes = {
+        'dataset': dict(type='DomainFolders'),
+        'backbone.name': 'ViT-B-32-quickgelu',
+        'backbone.pretrained': 'openai',
+    }
+    config = "dataset=dict(data_root='data/pacs', type='DomainFolders')"
+    write_run('units/a', template, dict(photo=50), changes, config=config)
+    condition = 'domain_folders, data_root data/pacs, batch_size 16'
+    cell = dict(method='TDA', condition=condition, runs=[['a']], baseline=None)
+    part = dict(title='results', show=['paper'], cells=[cell], units={})
+    Path('sweep.json').write_text(json.dumps(dict(format=1, parts=dict(results=part))))
+    assert adaprompt('report', '.').status == 0
+    heading = Path('report/results.md').read_text().splitlines()[0]
+    assert heading == '### Accuracy (%) on pacs with ViT-B-32 (openai): batch size 16'

@@ -7,8 +7,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from urllib.parse import unquote
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -58,10 +56,11 @@ def test_a_rerun_encodes_only_what_is_new(predict, photos, encoded):
     assert count(*NAMED) == 0 and Path('out.csv').read_bytes() == first
     Path('taught.csv').write_text('path,label\n000.png,cat\n')
     assert count('--classes', 'cat', 'dog', '--method', 'auto', '--teach', 'taught.csv') == 0
-    shutil.copy(photos[0], 'photos/new.png')
-    shutil.copy(photos[2], photos[1])
+    shutil.copy(photos[0], 'photos/copy.png')
+    Image.open(photos[0]).rotate(90).save('photos/new.png')
+    Image.open(photos[1]).rotate(90).save(photos[1])
     assert count(*NAMED) == 2
-    assert count(*NAMED, '--no-store') == 25
+    assert count(*NAMED, '--no-store') == 26
 
 
 def test_the_zero_shot_label_stands_beside_ours(predict):
@@ -123,21 +122,6 @@ def test_a_tree_never_replaces_a_users_work(predict):
     assert moved.is_symlink()
 
 
-def test_label_studio_gets_tasks_and_the_interface_that_they_name(predict, photos):
-    shutil.copy(photos[0], 'photos/a&b #1.png')
-    names = ['<b>"bear"</b>', 'fox & cub']
-    predict('--classes', *names, '--label-studio', 'tasks.json')
-    image, choices = ElementTree.parse('tasks.interface.xml').getroot()
-    assert [choice.get('value') for choice in choices] == names
-    tasks = json.loads(Path('tasks.json').read_text())
-    for task, row in zip(tasks, read_rows('out.csv'), strict=True):
-        address = task['data'][image.get('value').lstrip('$')].removeprefix('/data/local-files/?d=')
-        assert Path('/', unquote(address)).samefile(row['path']) and not {*'&# '} & {*address}
-        (result,) = task['predictions'][0]['result']
-        assert (result['from_name'], result['to_name']) == (choices.get('name'), image.get('name'))
-        assert result['value']['choices'] == [row['label']]
-
-
 def test_strangers_are_marked_and_a_folder_without_any_stays_whole(
     adaprompt, fitted_clip, monkeypatch
 ):
@@ -189,7 +173,7 @@ def test_a_class_file_describes_classes_and_state_remembers_it(predict, name, te
     ('text', 'message'),
     [
         ('{"a": ["x"], "b": ["y"], "a": []}', 'twice'),
-        ('{"0": "cat", "1": "dog"}', 'list of phrases'),
+        ('{"cat": "a pet", "cow": "cattle"}', 'list of phrases'),
         ('{"cat": [1], "dog": []}', 'list of phrases'),
         ('{"cat": ["x"],}', 'not JSON'),
         ('[1, 2]', 'not a class name'),

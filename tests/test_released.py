@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from mmengine.config import Config
 from released import interface, uses, world
-from released.uses import command, read_run
+from released.uses import assert_holds, command, images_played, read_run
 
 import adaprompt_plugin
 
@@ -38,26 +38,6 @@ def user(unpacked, tmp_path, offline_hub):
     shutil.copytree(unpacked / 'files', tmp_path, dirs_exist_ok=True)
     with world.working_in(tmp_path, unpacked / 'inputs'):
         yield
-
-
-def assert_holds(now, then, place=''):
-    """`now` has all of `then`, and may have further keys."""
-    if isinstance(then, dict):
-        assert then.keys() <= now.keys(), place
-        for key in then:
-            assert_holds(now[key], then[key], f'{place}/{key}')
-    elif isinstance(then, list):
-        assert len(now) == len(then), place
-        for index, pair in enumerate(zip(now, then, strict=True)):
-            assert_holds(*pair, f'{place}/{index}')
-    elif isinstance(then, float):
-        assert now == pytest.approx(then, abs=uses.TOLERANCE), place
-    else:
-        assert now == then, place
-
-
-def images_played():
-    return sum(map(int, Path('batches.txt').read_text().split()))
 
 
 @pytest.mark.parametrize('name', uses.RUNS)

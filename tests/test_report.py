@@ -296,3 +296,38 @@ def test_names_stay_text_in_figures(adaprompt, swept, monkeypatch):
 
 def test_a_folder_without_results_is_refused(adaprompt):
     assert 'no results.json' in adaprompt('report', 'nowhere').refusal
+
+
+@pytest.fixture
+def small_sweep(adaprompt, template):
+    write_run('units/a', template, dict(fog=50))
+    write_manifest([['a']])
+
+
+def test_a_report_removes_only_its_own_stale_files_and_keeps_edits(adaprompt, small_sweep):
+    adaprompt('report', '.')
+    own = ['report/t-2.tex', 'report/t-domains.tex', 'report/t.tex', 'report/index.html']
+    for path in own:
+        Path(path).write_text('mine')
+    write_manifest([['a']], show=['summary'])
+    assert adaprompt('report', '.').status == adaprompt('report', '.').status == 0
+    kept = [*own[:2], 'report/earlier/1/t.tex', 'report/earlier/1/index.html']
+    assert [Path(path).read_text() for path in kept] == ['mine'] * 4
+    assert not Path('report/t-domains.md').exists() and not Path('report/earlier/2').exists()
+
+
+@pytest.mark.parametrize('name', ['index.html', 't-summary.tex'])
+def test_out_never_replaces_a_file_that_no_report_wrote(adaprompt, small_sweep, name):
+    Path('paper').mkdir()
+    Path('paper', name).write_text('mine')
+    assert f'would overwrite {name}' in adaprompt('report', '.', '--out', 'paper').refusal
+    assert [path.read_text() for path in Path('paper').iterdir()] == ['mine']
+
+
+def test_a_report_without_a_ledger_is_written_again_and_kept(adaprompt, small_sweep):
+    adaprompt('report', '.', '--out', 'paper')
+    Path('paper/.adaprompt-files.json').unlink()
+    before = Path('paper/t-summary.tex').read_text()
+    write_manifest([['a']], method='Renamed')
+    assert adaprompt('report', '.', '--out', 'paper').status == 0
+    assert Path('paper/earlier/1/t-summary.tex').read_text() == before

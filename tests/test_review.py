@@ -1,16 +1,18 @@
 """The review page in a real browser, and the loop from it back to the command."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 from browser import opened, picture_widths
-from photos import CLASSES, read_rows, write_photos
+from photos import CLASSES, read_rows, sha256, write_photos
 
 from adaprompt_plugin.predict.predictions import Predictions
 from adaprompt_plugin.predict.review import page as review
 from adaprompt_plugin.predict.taught import Taught
+from adaprompt_plugin.streams import catalog
 
 
 @pytest.fixture
@@ -70,7 +72,8 @@ def test_correcting_and_teaching_raises_the_accuracy(predict):
     assert 'from the random sample of 30 that you checked' in outcome.out
     with opened('review.html') as page:  # The next round starts from the last one's labels.
         assert page.locator('.card').count() and not page.locator('.confirmed, .corrected').count()
-        assert save(page) == [dict(path='unmounted/1.png', label='fox', sample_order=''), *saved]
+        absent = dict(path='unmounted/1.png', label='fox', sample_order='', sha256='')
+        assert save(page) == [absent, *saved]
     write_photos('photos/new', count=90, classes=['a', 'b'])
     assert 'other files' in predict('--classes', *CLASSES, '--teach', 'labels.csv').out
 
@@ -133,11 +136,70 @@ def test_a_large_folder_has_only_the_cards_in_sight(tmp_path, width):
         assert page.evaluate('document.documentElement.scrollWidth') <= width
 
 
+def test_unsaved_labels_reach_the_next_page_but_no_other_picture(adaprompt, tiny_clip):
+    def write_page(folder, *classes):
+        flags = ['--backbone', tiny_clip, '--out', 'out.csv', '--review', 'review.html']
+        assert adaprompt('predict', folder, '--classes', *classes, *flags).status == 0
+
+    def labels():
+        return {(row['sha256'], row['label']) for row in save(page)}
+
+    write_photos('photos', 9)
+    write_page('photos', *CLASSES)
+    with opened('review.html') as page:
+        for key in '1232':
+            page.keyboard.press(key)
+        rows, answered = save(page), labels()
+        assert [row['sha256'] for row in rows] == [sha256(row['path']) for row in rows]
+        write_photos('photos/more', 3, seed=1)
+        os.rename(rows[0]['path'], 'photos/moved.png')
+        write_page('./photos', 'wolf', *CLASSES)
+        page.reload()
+        assert labels() == answered
+
+        write_page('photos', 'indoors', 'outdoors')  # Another task leaves those answers alone.
+        page.reload()
+        assert page.inner_text('#status') == '0 of 12 labelled'
+        for key in 'a1':
+            page.keyboard.press(key)
+        write_photos('photos', 9, seed=2)
+        write_page('photos', *CLASSES)
+        page.reload()
+        assert labels() == {(rows[0]['sha256'], rows[0]['label'])}
+
+
+def test_the_page_claims_neither_to_have_kept_nor_to_have_saved_the_work(predict):
+    write_photos('photos', 9)
+    predict('--classes', *CLASSES)
+    with opened('review.html') as page:
+        asked = []
+        page.on('dialog', lambda dialog: (asked.append(dialog.type), dialog.accept()))
+        page.keyboard.press('1')
+        with page.expect_download() as download:
+            page.click('#save')
+        download.value.cancel()
+        assert 'Check that labels.csv is among your downloads' in page.inner_text('#status')
+        page.reload()
+        assert asked == ['beforeunload'] and 'not yet saved' in page.inner_text('#status')
+
+
+def test_an_edit_of_the_taught_table_wins_over_the_browsers_older_answer(predict):
+    write_photos('photos', 9)
+    predict('--classes', *CLASSES)
+    with opened('review.html') as page:
+        page.keyboard.press('1')
+        save(page)
+        Path('labels.csv').write_text(Path('labels.csv').read_text().replace('"bear"', 'fox'))
+        predict('--classes', *CLASSES, '--teach', 'labels.csv')
+        page.reload()
+        assert [row['label'] for row in save(page)] == ['fox']
+
+
 def test_a_rerun_decodes_no_picture_and_too_many_are_refused(predict, adaprompt, monkeypatch):
     write_photos('photos')
     predict('--class-folders')
     first = Path('review.html').read_text()
-    monkeypatch.setattr(review, 'read_image', lambda _: pytest.fail('It was decoded.'))
+    monkeypatch.setattr(catalog, 'read_image', lambda *_: pytest.fail('It was decoded.'))
     predict('--class-folders')
     assert Path('review.html').read_text() == first
     assert json.dumps(CLASSES) in first

@@ -14,7 +14,7 @@ import trees
 from small import EAGER, write_cifar_c, write_clip
 
 from adaprompt_plugin.backbones import OpenCLIP
-from adaprompt_plugin.streams import reader
+from adaprompt_plugin.streams import catalog
 from adaprompt_plugin.streams.store import FeatureStore
 
 FORK = multiprocessing.get_context('fork')
@@ -24,7 +24,7 @@ IN_THIS_PROCESS = ['--cfg-options', 'test_dataloader.num_workers=0']
 @pytest.fixture
 def work(monkeypatch):
     """Counts the images that are decoded and encoded."""
-    counts, read_image, forward = Counter(), reader.read_image, OpenCLIP.forward
+    counts, read_image, forward = Counter(), catalog.read_image, OpenCLIP.forward
 
     def decode(*arguments):
         counts['decoded'] += 1
@@ -34,7 +34,7 @@ def work(monkeypatch):
         counts['encoded'] += pixels.shape[:-3].numel()
         return forward(self, pixels)
 
-    monkeypatch.setattr(reader, 'read_image', decode)
+    monkeypatch.setattr(catalog, 'read_image', decode)
     monkeypatch.setattr(OpenCLIP, 'forward', encode)
     return counts
 
@@ -119,9 +119,9 @@ def test_a_changed_file_is_noticed_even_at_the_same_size_and_date(run, tmp_path)
     folder = trees.write_class_folders(tmp_path / 'imagenet-r', ['n01443537'], 3, suffix='.bmp')
     flags = ['--dataset', 'imagenet_r', '--data-root', tmp_path]
     run('zeroshot_cifar10c', *flags)
-    one, other, _ = folder.glob('*/*')
+    one = next(folder.glob('*/*'))
     before = one.stat()
-    one.write_bytes(other.read_bytes())
+    one.write_bytes(one.read_bytes()[:-4] + b'edit')
     os.utime(one, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert run('zeroshot_cifar10c', *flags)['stored_images'] == 2
 

@@ -11,6 +11,7 @@ import pytest
 from processes import IMAGES, assert_units_predict_as, succeeded
 from small import REPOSITORY, write_cifar_c, write_clip
 
+from adaprompt_plugin import UserError
 from adaprompt_plugin.experiments.sweeps.experiment import Experiment
 
 pytest_plugins = ['processes']
@@ -355,3 +356,69 @@ def test_the_store_tells_its_size_and_can_be_cleared(adaprompt, small_run, cache
     adaprompt('store', '--clear')
     assert not list(cache.rglob('*.features'))
     assert '0.00 MB' in adaprompt('store').out
+
+
+MEDDLER = """
+import torch
+from adaprompt_plugin import Method
+from mmpretrain.registry import MODELS
+
+@MODELS.register_module(force=True)
+class Meddler(Method):
+    def __init__(self, backbone, way, **kwargs):
+        super().__init__(backbone, **kwargs)
+        self.way = way
+
+    def adapt(self, features):
+        clip = self.backbone.clip
+        if self.way == 'weights':
+            clip.text_projection.data.neg_()
+            clip.logit_scale.data.mul_(0.5)
+        elif self.way == 'hook':
+            clip.ln_final.register_forward_hook(lambda *args: args[-1].roll(1, -1))
+        else:
+            clip.ln_final.eps = 1e3
+"""
+
+
+@pytest.mark.parametrize('way', ['weights', 'hook', 'attribute'])
+def test_what_a_method_does_to_the_backbone_reaches_no_later_unit(sweep, run, fitted_clip, way):
+    Path('meddler.py').write_text(MEDDLER)
+    Path('meddling.py').write_text(
+        "_base_ = 'adaprompt::zeroshot_cifar10c.py'\ncustom_imports = dict(imports=['meddler'])\n"
+        f"model = dict(type='Meddler', way='{way}')"
+    )
+    text = "methods = dict(A=dict(config='meddling.py'), B=dict(config='zeroshot_cifar10c'))"
+    assert (
+        to_do(sweep(text + "\nshow = 'summary'", '--corruptions', 'fog', backbone=fitted_clip)) == 2
+    )
+    (after,) = (f for f, r in records().items() if r['settings']['method']['type'] == 'ZeroShot')
+    alone = run('zeroshot_cifar10c', '--seed', 0)['work_dir']
+    found, expected = (np.load(folder / 'predictions.npz') for folder in (after, alone))
+    np.testing.assert_allclose(found['confidence'], expected['confidence'], atol=1e-5)
+
+
+ONE_METHOD = "methods = dict(A=dict(config='zeroshot_cifar10c'))\nshow = 'summary'"
+
+
+def test_a_change_to_any_one_image_runs_its_stream_again(sweep, data_root, tmp_path):
+    data = shutil.copytree(data_root, tmp_path / 'own')
+    assert to_do(sweep(ONE_METHOD, data=data)) == 2
+    images = np.load(data / 'CIFAR-10-C/fog.npy')
+    images[-2] = 255 - images[-2]  # The key holds a sample of the images, and not this one.
+    np.save(data / 'CIFAR-10-C/fog.npy', images)
+    assert to_do(sweep(ONE_METHOD, data=data)) == 1
+    assert to_do(sweep(ONE_METHOD, '--dry-run', data=data)) == 0
+    assert to_do(sweep(ONE_METHOD, '--dry-run')) == 0
+
+
+def test_rerun_keeps_results_that_cannot_be_made_again(sweep, monkeypatch):
+    sweep(ONE_METHOD)
+    before = finished()
+
+    def offline(*_):
+        raise UserError('The weights cannot be fetched.')
+
+    monkeypatch.setattr('adaprompt_plugin.experiments.sweeps.sweep.build', offline)
+    outcome = sweep(ONE_METHOD, '--rerun', 'A')
+    assert outcome.status == 1 and 'its results stay' in outcome.err and finished() == before

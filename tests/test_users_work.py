@@ -1,5 +1,7 @@
 """No output costs a user a file, its link or its mode, and no stop costs the work so far."""
 
+import errno
+import multiprocessing
 import os
 import resource
 import signal
@@ -9,12 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from mmpretrain.datasets.categories import CIFAR10_CATEGORIES as CLASSES
 from photos import write_photos
 from small import EAGER, pictures, write_fitted_clip
 
 from adaprompt_plugin import AdaPromptInferencer, Method
 from adaprompt_plugin.backbones.weights import Weights
+from adaprompt_plugin.files import replacing
 
 
 @pytest.fixture
@@ -67,6 +71,100 @@ def test_a_link_stays_a_link_and_a_private_file_private(predict):
     assert predict('--out', 'link.csv').status == 0
     assert Path('link.csv').is_symlink() and Path('kept.csv').read_text().startswith('path,')
     assert stat.S_IMODE(Path('kept.csv').stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize('suffix', ['py', 'json'])
+def test_a_config_that_the_method_inherits_is_never_overwritten(predict, no_weights, suffix):
+    text = dict(py="model = dict(type='TDA')", json='{"model": {"type": "TDA"}}')[suffix]
+    Path(base := f'base.{suffix}').write_text(text)
+    Path('mine.py').write_text(f'_base_ = {base!r}')
+    outcome = predict('--out', 'p.csv', '--method', 'mine.py', '--report', base)
+    assert 'would overwrite' in outcome.refusal and Path(base).read_text() == text
+
+
+@pytest.mark.parametrize(
+    ('flag', 'name'),
+    [
+        ('--report', 'holiday.jpg'),
+        ('--report', 'my_methods.py'),
+        ('--save-state', 'weights.pth'),
+        ('--out', 'labels.csv'),
+    ],
+)
+def test_an_output_replaces_nothing_that_no_run_could_write_again(predict, no_weights, flag, name):
+    Path(name).write_text('path,label,sample_order\n1.png,cat,\n')
+    if flag == '--save-state':
+        torch.save(dict(weight=torch.ones(1)), name)
+    assert 'which holds' in predict('--out', 'p.csv', flag, name).refusal
+
+
+OUTPUTS = dict(
+    out='p.csv',
+    review='r.html',
+    report='r.json',
+    export='c.safetensors',
+    save_state='s.pth',
+    label_studio='t.json',
+    show_dir='pictures',
+)
+
+
+@pytest.mark.parametrize(
+    ('closed', 'mode', 'shared'),
+    [
+        ('photos/bear/000.png', 0o644, 0o044),
+        ('photos/bear/000.png', 0o640, 0o040),
+        ('photos/bear/000.png', 0o600, 0),
+        ('photos', 0o700, 0),
+        ('.', 0o700, 0o044),  # It holds the outputs too.
+    ],
+)
+def test_outputs_are_no_more_open_than_the_originals(predict, cache, closed, mode, shared):
+    Path('p.csv').touch()
+    os.chmod(closed, mode)
+    flags = [part for key, name in OUTPUTS.items() for part in (f'--{key}'.replace('_', '-'), name)]
+    assert predict(*flags).status == 0
+    written = [path for path in (*Path().iterdir(), *Path('pictures').iterdir()) if path.is_file()]
+    assert {path.stat().st_mode & 0o077 for path in written} == {shared}
+    if not shared:
+        assert not any(path.stat().st_mode & 0o077 for path in cache.rglob('*.f*'))
+
+
+def test_the_inferencers_outputs_are_no_more_open_either(predict, fitted_clip):
+    Path('photos').chmod(0o700)
+    inferencer = AdaPromptInferencer(classes=CLASSES, backbone=fitted_clip)
+    inferencer('photos', show_dir='pictures')
+    inferencer.save('s.pth')
+    inferencer.export('c.safetensors')
+    written = [Path('s.pth'), Path('c.safetensors'), *Path('pictures').iterdir()]
+    assert not any(path.stat().st_mode & 0o077 for path in written)
+
+
+@pytest.mark.parametrize('call', ['chown', 'chmod'])
+@pytest.mark.parametrize('number', [errno.EINVAL, errno.ENOTSUP, errno.EPERM])
+def test_a_system_that_refuses_to_set_owners_or_modes_stops_no_output(
+    predict, monkeypatch, call, number
+):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    Path('p.csv').touch()
+    monkeypatch.setattr(os, call, refuse)
+    assert predict('--out', 'p.csv').status == 0 and Path('p.csv').read_text().startswith('path,')
+
+
+def test_the_draft_of_a_killed_writer_is_cleared_and_that_of_a_living_one_is_not(predict):
+    def die():
+        with replacing('killed.csv'):
+            signal.raise_signal(signal.SIGKILL)
+
+    (job := multiprocessing.get_context('fork').Process(target=die)).start()
+    job.join(60)
+    (left,) = Path().glob('.*.part')
+    with replacing('living.csv') as file:
+        assert predict('--out', 'p.csv').status == 0 and not left.exists()
+        file.write(b'whole')
+    assert Path('living.csv').read_text() == 'whole' and not list(Path().glob('.*'))
 
 
 def test_a_pipe_is_not_replaced(predict, no_weights):

@@ -4,7 +4,6 @@
 import argparse
 import functools
 import itertools
-import resource
 import runpy
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from adaprompt_plugin import Method
 from adaprompt_plugin.backbones import OpenCLIP
 from adaprompt_plugin.config import read_config
+from adaprompt_plugin.devices import peak_memory
 from adaprompt_plugin.evaluation.metrics import calibration_error, reliability
 from adaprompt_plugin.methods import strangers
 from adaprompt_plugin.registry import MODELS
@@ -308,7 +308,7 @@ def scale(bench: Bench) -> None:
     fitted = time.process_time()
     bench.backbone(torch.zeros(100, 3, 224, 224, dtype=torch.uint8))
     encoding = 1000 * (time.process_time() - fitted)
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    memory = peak_memory(torch.device('cpu')) / 2**30
     print(f'CPU seconds: {fitted - started:.0f} to fit, {encoding:.0f} to encode. {memory:.1f} GiB')
 
 

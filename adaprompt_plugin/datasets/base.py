@@ -9,7 +9,7 @@ from mmengine.dataset import Compose
 from mmpretrain.datasets import PackInputs
 
 from ..errors import UserError
-from .images import read_image, warn_of_system_files
+from .images import read_image, refuse_system_files
 
 WHOLE = 'all'  # The name of the domain in a data set that has only one.
 
@@ -99,7 +99,7 @@ def domains_of(dataset: Any) -> list[Domain]:
     if not infos or not all(np.ndim(info.get('gt_label', [])) == 0 for info in infos):
         raise UserError(f'{name} needs images with one label each. Without labels, use predict.')
     images = [info['img'] if 'img' in info else info['img_path'] for info in infos]
-    warn_of_system_files(dataset, images)
+    refuse_system_files(images)
     labels = np.array([int(info['gt_label']) for info in infos])
     return [Domain(WHOLE, images, labels, upright=True)]
 

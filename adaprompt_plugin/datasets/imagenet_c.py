@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..log import warn
 from ..registry import DATASETS
 from .base import Domain
 from .corruptions import BENCHMARK, EXTRA, GROUPS, CorruptionDataset
@@ -84,5 +83,6 @@ class TinyImageNetC(ImageNetC):
         super().__init__(**kwargs)
         # ImageNet-C has the same layout and these classes too. Only its images are larger.
         if read_image(self.domains[0].images[0]).size == (224, 224):
-            self.published = False
-            warn(f'{self.folder} looks like ImageNet-C, not Tiny-ImageNet-C. Check --data-root.')
+            raise UserError(
+                f'{self.folder} looks like ImageNet-C, not Tiny-ImageNet-C. Check --data-root.'
+            )

@@ -79,6 +79,8 @@ class Run:
 
     def begin_batch(self, stream: Stream) -> None:
         self.stream, self._updates = stream, self.model.updates
+        if stream.loading_seconds is not None:
+            stream.loading_seconds += self._method_time() - self._clock
 
     def record(self, batch: Batch, outputs: Sequence[DataSample]) -> None:
         stream, images = self._stream(), len(outputs)
@@ -153,6 +155,9 @@ class Run:
             stored_images=sum(stream.stored_images for stream in streams),
             config=self.runner.cfg.pretty_text,
         )
+        loading = [s.loading_seconds for s in streams if s.loading_seconds is not None]
+        if self.loader.uses_store() and len(loading) == len(streams):
+            record['loading_seconds'] = sum(loading)
         # A finished run that is resumed keeps its record, which names the machine that did it.
         if self._busy_ranks or not results.has_results(self.work_dir):
             results.write_results(self.work_dir, record, columns, self.names, model)

@@ -121,6 +121,9 @@ class StreamRunner(Runner):
         # The data first, so that a fault in it does not wait for the weights.
         if isinstance(self._test_dataloader, Mapping):
             self._test_dataloader = self._open_data(self._test_dataloader)
+        return self.build_method(model)
+
+    def build_method(self, model: nn.Module | dict[str, Any]) -> nn.Module:
         return build(MODELS, model)
 
     def _open_data(self, cfg: Mapping[str, Any]) -> Any:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..drafts import clear_drafts
 from ..errors import UserError, abridge
 from ..files import read_tensors, write_tensors
 from ..methods.state import FORMAT
 from ..settings import Settings, differences
 from ..streams.plan import Stream
-from .workdir import SNAPSHOTS
+from .workdir import SNAPSHOT_NAMES, SNAPSHOTS
 
 KIND = 'snapshot'
 
@@ -30,12 +31,11 @@ class Snapshots:
 
     def paths(self) -> list[Path]:
         # A listing, since NFS remembers for a while that a name was not there.
-        return sorted(self.folder.glob('stream-*.pth'))
+        return sorted(self.folder.glob(SNAPSHOT_NAMES))
 
     def remove_drafts(self) -> None:
         """What a run left that was killed while it wrote."""
-        for path in self.folder.glob('.*.part'):
-            path.unlink()
+        clear_drafts(self.folder)
 
     def save(self, stream: Stream) -> None:
         done = {name: column[: stream.images_done] for name, column in stream.columns.items()}
@@ -48,6 +48,7 @@ class Snapshots:
             state=stream.state,
             peak_memory=stream.peak_memory,
             stored_images=stream.stored_images,
+            loading_seconds=stream.loading_seconds,
         )
         write_tensors(self._path(stream), snapshot)
 
@@ -63,6 +64,7 @@ class Snapshots:
         snapshot = self._read(self._path(stream))
         for key in ('position', 'state', 'peak_memory', 'stored_images'):
             setattr(stream, key, snapshot[key])
+        stream.loading_seconds = snapshot.get('loading_seconds')
         for name, done in snapshot['columns'].items():
             if name != 'scores' or self.keep_scores:
                 room = [(0, stream.images_left)] + [(0, 0)] * (done.ndim - 1)

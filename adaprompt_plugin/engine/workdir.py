@@ -1,38 +1,49 @@
 """The work directory: one run at a time, and none that overwrites what another has left."""
 
 import errno
-import fcntl
 import itertools
-import re
 import shutil
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import IO
+from typing import Any
 
+from filelock import FileLock, Timeout
 from mmengine.config import Config
 
 from ..errors import UserError
-from ..evaluation.record import FILE_NAME
-from ..files import write_bytes
+from ..evaluation.record import FILE_NAME, read_record
 from ..log import info, warn
+from .ledger import Ledger
 
 LOCK, SNAPSHOTS, EARLIER = '.run.lock', 'snapshots', 'earlier'
 RESULTS = (FILE_NAME, 'predictions.npz', 'adapted.pth')
-NEVER_DUMPED = re.compile(rb'^(#|\W*_base_\W*[=:])', re.MULTILINE)  # A comment, or a base.
+SNAPSHOT_NAMES = 'stream-*.pth'
 
 
-def lock(work_dir: Path) -> IO[bytes]:
-    """Held until the file is closed, or this process dies. Loader workers do not inherit it."""
-    file = (work_dir / LOCK).open('ab')
+def lock(work_dir: Path) -> AbstractContextManager[Any]:
+    """Held until that is left, or this process dies. Loader workers do not inherit it."""
+    try:
+        return _lock(work_dir / LOCK)
+    except Timeout as error:
+        raise UserError(
+            f'Another run is using {work_dir}. Wait for it, or choose another --work-dir. '
+            'For the ranks of one run, pass --launcher.'
+        ) from error
+
+
+def _lock(path: Path) -> AbstractContextManager[Any]:
+    try:
+        import fcntl
+    except ImportError:  # Windows, where workers are not forked and so inherit no lock.
+        return FileLock(path).acquire(blocking=False)
+    file = path.open('ab')
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         # Any other error is from a file system without locks, as some Lustre mounts are.
         if error.errno in (errno.EACCES, errno.EAGAIN):
             file.close()
-            raise UserError(
-                f'Another run is using {work_dir}. Wait for it, or choose another --work-dir. '
-                'For the ranks of one run, pass --launcher.'
-            ) from error
+            raise Timeout(str(path)) from error
     return file
 
 
@@ -48,27 +59,43 @@ def save_config(work_dir: Path, cfg: Config, timestamp: str) -> None:
     saved = work_dir / given.name
     if saved.resolve() == given.resolve():
         return
-    if saved.is_file() and NEVER_DUMPED.search(saved.read_bytes()):
+    ledger, content = Ledger(work_dir), cfg.dump().encode()
+    if ledger.would_lose(saved.name, content) and not _is_in_a_record(saved):
         warn(f'{saved} is yours and stays. The resolved config goes into {FILE_NAME} alone.')
     else:
-        write_bytes(saved, cfg.dump().encode())
+        ledger.write({saved.name: content})
+
+
+def _is_in_a_record(config: Path) -> bool:
+    """Earlier releases kept no ledger, but their results repeat the config that they saved."""
+    for path in (config.with_name(FILE_NAME), *config.parent.glob(f'{EARLIER}/*/{FILE_NAME}')):
+        with suppress(UserError, OSError):
+            if read_record(path).get('config', '').encode() == config.read_bytes():
+                return True
+    return False
+
+
+def new_earlier_folder(parent: Path) -> Path:
+    numbered = (parent / EARLIER / str(number) for number in itertools.count(1))
+    folder = next(path for path in numbered if not path.exists())
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def set_aside(work_dir: Path, checkpoint: str | None, config: str | None) -> None:
     """Move what an earlier run left, so that it is neither lost nor taken for this run's."""
     left = [work_dir / name for name in RESULTS if (work_dir / name).exists()]
-    if any((work_dir / SNAPSHOTS).glob('*.pth')):
-        left.append(work_dir / SNAPSHOTS)
+    left += (work_dir / SNAPSHOTS).glob(SNAPSHOT_NAMES)  # The user may have checkpoints there too.
     if not left:
         return
-    numbered = (work_dir / EARLIER / str(number) for number in itertools.count(1))
-    folder = next(path for path in numbered if not path.exists())
-    folder.mkdir(parents=True)
+    folder = new_earlier_folder(work_dir)
     for path in left:
+        target = folder / path.relative_to(work_dir)
+        target.parent.mkdir(exist_ok=True)
         if checkpoint and path.resolve() == Path(checkpoint).resolve():
-            shutil.copy2(path, folder)  # This run needs it again if it is resumed.
+            shutil.copy2(path, target)  # This run needs it again if it is resumed.
         else:
-            path.rename(folder / path.name)
+            shutil.move(path, target)
     if config and (saved := work_dir / Path(config).name).is_file():
         shutil.copy2(saved, folder)
     if (folder / SNAPSHOTS).exists() and not (folder / FILE_NAME).exists():

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from filelock import FileLock, Timeout
 from more_itertools import map_reduce
@@ -17,7 +17,7 @@ from ..evaluation.record import FILE_NAME, read_record
 from ..files import read_checked_json, write_bytes, write_checked_json
 
 MANIFEST, FORMAT = 'sweep.json', 2  # It is written as format 1 unless it has a grid.
-CLAIM, CLAIM_FORMAT = 'code.json', 1  # In the folder of a unit that runs a user's code.
+CLAIM_FORMAT = 1  # Of `code.json` and `data.json`, in a unit's folder.
 UNITS_FOLDER = 'units'
 LOG, ERROR = 'output.log', 'error.txt'  # In a unit's folder.
 ARCHIVES = ('predictions.npz', 'adapted.pth')
@@ -25,6 +25,7 @@ LOCK = '.lock'  # Held while the unit runs. The system frees it however the proc
 STATES = ('done', 'running', 'failed', 'waiting')
 MOST_LISTED = 3  # Of the units that failed for the same reason.
 
+Claim = Literal['code', 'data']
 Parts = dict[str, dict[str, Any]]  # Each has the fields of `_Part`.
 FileName = Annotated[str, Field(pattern=r'^[^/.\x00]+$')]
 Runs = Annotated[list[Annotated[list[FileName], Field(min_length=1)]], Field(min_length=1)]
@@ -102,20 +103,19 @@ class Unit:
     def clear_error(self) -> None:
         (self.folder / ERROR).unlink(missing_ok=True)
 
-    @property
-    def claimed_by(self) -> str | None:
-        """The digest of the user's code that this folder is for."""
-        if not (self.folder / CLAIM).exists():
+    def claimed_by(self, kind: Claim) -> str | None:
+        """The digest of the user's code, or of all the images, that this folder is for."""
+        if not (path := self.folder / f'{kind}.json').exists():
             return None
         try:
-            return read_checked_json(self.folder / CLAIM, CLAIM_FORMAT)['code']
+            return read_checked_json(path, CLAIM_FORMAT)[kind]
         except UserError:  # Of a later format.
             raise
         except (ValueError, KeyError):
             return 'unknown'
 
-    def claim(self, code: str) -> None:
-        write_checked_json(self.folder / CLAIM, dict(format=CLAIM_FORMAT, code=code))
+    def claim(self, kind: Claim, digest: str) -> None:
+        write_checked_json(self.folder / f'{kind}.json', {'format': CLAIM_FORMAT, kind: digest})
 
     def discard(self) -> None:
         """So that it runs again from its start."""
@@ -148,7 +148,9 @@ def read_manifest(folder: Path) -> Parts:
     except UserError:  # Of a later format.
         raise
     except (ValueError, KeyError) as error:
-        raise UserError(f'{path} is damaged. Remove it, and run the sweep again.') from error
+        raise UserError(
+            f"{path} is damaged, or another program's. Move it away, and run the sweep again."
+        ) from error
     return parts
 
 

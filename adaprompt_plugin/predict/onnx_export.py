@@ -16,6 +16,8 @@ from ..methods import Method
 from ..methods.classifier import Classifier
 
 MOST_BYTES = 2 * 10**9  # Of one protobuf message.
+# torch 2.6 fixes the batch size unless the trace has a bound for it. The file itself has none.
+TRACED_BATCHES = 2**15
 RESIZING = dict(
     shortest='Resize it so that it just covers {size}, and crop the centre to that size',
     longest='Resize it so that it just fits {size}, and pad it evenly to that size',
@@ -66,7 +68,7 @@ def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str]) -> 
                 (example,),
                 input_names=['pixels'],
                 output_names=['probabilities'],
-                dynamic_shapes=[{0: torch.export.Dim('batch')}],
+                dynamic_shapes=[{0: torch.export.Dim('batch', max=TRACED_BATCHES)}],
                 dynamo=True,
                 verbose=False,
             )
@@ -76,6 +78,14 @@ def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str]) -> 
             f'torch cannot write this tower as ONNX ({cause}). Use .safetensors.'
         ) from error
     assert program
+    graph = program.model.graph
+    if any(
+        value.shape and isinstance(value.shape[0], int) for value in (*graph.inputs, *graph.outputs)
+    ):
+        raise UserError(
+            f'torch {torch.__version__} can write this tower as ONNX only for one batch size. '
+            'Upgrade torch, or use .safetensors.'
+        )
     resizing = RESIZING[cfg.get('resize_mode', 'shortest')].format(size=f'{width} x {height}')
     program.model.doc_string = (
         f"Take an upright sRGB image. {resizing}, with Pillow's "
@@ -83,6 +93,6 @@ def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str]) -> 
         '3): the graph normalises. The columns of the output are the classes of the metadata.'
     )
     program.model.metadata_props.update(metadata, size=json.dumps([height, width]))
-    for node in program.model.graph.all_nodes():
+    for node in graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces, with the paths of this machine.
     return program.model_proto.SerializeToString()

@@ -1,5 +1,5 @@
-"""What commit 7e74a9e, the first release, wrote and predicted. `write.py` recorded it.
+"""What the releases wrote and predicted: 7e74a9e by `write.py`, and d2ccf5f by `write_second.py`.
 
-`files.tar.xz`, `weights.npz` and the two JSON files are a record: a change that disagrees with them
+The archives, `weights.npz` and the two JSON files are a record: a change that disagrees with them
 has broken a promise, so they are never written again with later code.
 """

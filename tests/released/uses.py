@@ -12,6 +12,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from mmengine.config import Config
 from mmpretrain.registry import MODELS
 from PIL import Image
@@ -105,6 +106,26 @@ PREDICT_OUTPUTS = (
 
 def command(line, status=0):
     assert main(shlex.split(line)) == status, line
+
+
+def assert_holds(now, then, place=''):
+    """`now` has all of `then`, and may have further keys."""
+    if isinstance(then, dict):
+        assert then.keys() <= now.keys(), place
+        for key in then:
+            assert_holds(now[key], then[key], f'{place}/{key}')
+    elif isinstance(then, list):
+        assert len(now) == len(then), place
+        for index, pair in enumerate(zip(now, then, strict=True)):
+            assert_holds(*pair, f'{place}/{index}')
+    elif isinstance(then, float):
+        assert now == pytest.approx(then, abs=TOLERANCE), place
+    else:
+        assert now == then, place
+
+
+def images_played():
+    return sum(map(int, Path('batches.txt').read_text().split()))
 
 
 def noting_batches(**options):

@@ -10,6 +10,7 @@ from ...errors import UserError, abridge
 from ...evaluation import diagnosis
 from ...evaluation.record import PREDICTIONS
 from ...log import warn
+from . import captions
 from . import diagnosis_figures as figures
 from .notes import notes
 from .results import Entry, Piece, Statistic
@@ -33,7 +34,7 @@ def diagnose(entries: list[Entry]) -> Iterator[Piece]:
         remarks.append(f'Left out, for want of whole and comparable runs: {abridge(absent)}.')
 
     def caption(subject: str) -> str:
-        return ': '.join(filter(None, [subject, entries[0].condition]))
+        return captions.caption(subject, entries[0].condition, entries)
 
     table = _by_class(played, names)
     shown, cut = table, []

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from . import choice, figures, tables
+from .captions import caption
 from .diagnosis import diagnose
 from .notes import notes
 from .paper import paper_tables
@@ -21,8 +22,8 @@ class Exhibit(NamedTuple):
     timed: bool = False  # Its notes then name the hardware.
 
     def pieces(self, entries: list[Entry]) -> Iterable[Piece]:
-        caption = filter(None, [self.subject, entries[0].condition * self.per_condition])
-        yield Piece('', ': '.join(caption), self.make(entries), notes(entries, self.timed))
+        about = caption(self.subject, entries[0].condition * self.per_condition, entries)
+        yield Piece('', about, self.make(entries), notes(entries, self.timed))
 
 
 class Series(NamedTuple):

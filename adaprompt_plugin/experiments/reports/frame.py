@@ -16,6 +16,7 @@ SCORES = (*AVERAGED, 'images', 'updates', 'seconds')
 COLUMNS = (
     *('part', 'method', 'condition', 'seed', 'domain', *SCORES, 'baseline_accuracy'),
     *('dataset', 'severity', 'protocol', 'backbone', 'hardware', 'peak_memory', 'folder'),
+    'stored_images',
 )
 
 
@@ -47,7 +48,10 @@ def _rows(entry: Entry) -> Iterator[dict[str, Any]]:
                 severity=settings['dataset'].get('severity'),
                 protocol=settings['protocol']['name'],
                 backbone=settings['backbone']['name'],
-                **{key: record[key] for key in ('hardware', 'peak_memory', 'folder')},
+                **{
+                    key: record[key]
+                    for key in ('hardware', 'peak_memory', 'folder', 'stored_images')
+                },
                 **flatten(settings['method'], 'model.'),
             )
             for domain, scores in record['domains'].items():

@@ -8,7 +8,7 @@ from ...evaluation.metrics import at_chance
 from ...evaluation.record import Record
 from . import choice
 from .results import FEWER_IMAGES, Entry, domain_names
-from .titles import backbone_title, dataset_title
+from .titles import data_title, weights_title
 
 
 def notes(entries: Sequence[Entry], timed: bool) -> list[str]:
@@ -30,19 +30,32 @@ def notes(entries: Sequence[Entry], timed: bool) -> list[str]:
         lines.append('Accuracy is at chance: check the labels, class names and weights.')
     if timed and records:
         lines.append(f'Hardware: {_listed(record["hardware"] for record in records)}.')
-        stored = [e.title for e in entries if any(record['stored_images'] for record in e.records)]
-        if stored:
-            lines.append(f'Stored features spared these from encoding: {_listed(stored)}.')
+        lines += _describe_timing(entries)
     return list(dict.fromkeys(lines))
+
+
+def _describe_timing(entries: Sequence[Entry]) -> list[str]:
+    untimed = [entry.title for entry in entries if not entry.is_timed]
+    timed = [(e, record) for e in entries if e.is_timed for record in e.records]
+    charged = [e.title for e, record in timed if e.timing.is_charged(record)]
+    spared = [e.title for e, r in timed if r['stored_images'] and not e.timing.is_charged(r)]
+    remarks = {
+        'These share stored features, and each is charged the time that reading and encoding took '
+        'once': charged,
+        'Stored features spared these from encoding': spared,
+        'Stored features spared these from encoding, so they are timed only with '
+        'store_features=False': untimed,
+    }
+    return [f'{remark}: {_listed(titles)}.' for remark, titles in remarks.items() if titles]
 
 
 def _describe_setup(entries: Sequence[Entry], records: Sequence[Record]) -> str:
     settings = [record['settings'] for record in records]
     whole = [entry for entry in entries if entry.records and not entry.has_fewer_images]
     facts = {
-        'Backbone': (backbone_title(s['backbone']['name']) for s in settings),
+        'Backbone': (weights_title(s['backbone']) for s in settings),
         'Precision': (s['precision'] for s in settings),
-        'Data': (dataset_title(s['dataset']['type']) for s in settings),
+        'Data': map(data_title, records),
         'Severity': (
             '1 to 5' if s['protocol']['gradual'] else s['dataset'].get('severity') for s in settings
         ),

@@ -8,6 +8,7 @@ import pandas as pd
 from more_itertools import first, map_reduce
 
 from ...errors import abridge
+from .captions import caption
 from .comparison import LEVEL, Verdict, paired_test
 from .notes import notes
 from .results import FEWER_IMAGES, Compared, Entry, Piece, domain_names
@@ -79,8 +80,8 @@ def _table(name: str, metric: str, condition: str, columns: list[Column]) -> Pie
     legend = _legend([cell for column in cells for cell in column], bool(fewer) and not timed)
     tested = any(cell.p is not None for column in cells for cell in column)
     legend += _describe_test(entries, tested, untested)
-    caption = ': '.join(filter(None, [SUBJECTS[metric], condition]))
-    return Piece(name, caption, table, legend + notes(entries, timed))
+    about = caption(SUBJECTS[metric], condition, entries)
+    return Piece(name, about, table, legend + notes(entries, timed))
 
 
 def _rivals(column: Column, timed: bool) -> list[str]:

@@ -1,7 +1,7 @@
 """Writing a report: files for each table and figure, and one page that holds them all."""
 
 import base64
-import re
+import io
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ...errors import require_choice
-from ...files import replacing, require_writable, write_bytes
+from ...files import require_writable
 from . import formats
 from .collect import collect
 from .exhibits import EXHIBITS
 from .figures import STYLE
 from .latex import to_latex
+from .output import PAGE, publish
 from .results import Piece, Section
 
-# What a series adds to the names of its files.
-PIECES = r'calibration|cost|domains-\d+|classes|confusions|shares|purity'
+Files = dict[str, bytes]  # By name.
 
 
 def write_report(folder: Path, out: Path | None = None, baseline: str | None = None) -> Path:
@@ -32,21 +32,22 @@ def write_report(folder: Path, out: Path | None = None, baseline: str | None = N
         for section in sections:
             section.test_against(baseline)
     out = out or folder / 'report'
-    require_writable(out / 'index.html')
+    require_writable(out / PAGE)
+    files: Files = {}
     with matplotlib.rc_context(STYLE):
-        shown = [(section, _write_section(section, out)) for section in sections]
-    if out == folder / 'report':
-        _remove_stale(out, sections, {block['stem'] for _, blocks in shown for block in blocks})
+        shown = [(section, _add_section(section, files)) for section in sections]
     template = Path(__file__).with_name('page.html').read_text('utf-8')
     page = jinja2.Template(template, autoescape=True, trim_blocks=True)
-    text = page.render(title=folder.resolve().name, sections=shown)
-    write_bytes(out / 'index.html', text.encode())
-    return out / 'index.html'
+    files[PAGE] = page.render(title=folder.resolve().name, sections=shown).encode()
+    publish(files, out, [section.name for section in sections], out == folder / 'report')
+    return out / PAGE
 
 
-def _write_section(section: Section, out: Path) -> list[dict[str, Any]]:
+def _add_section(section: Section, files: Files) -> list[dict[str, Any]]:
     """Returns what the page needs of each table and figure."""
     blocks = []
+    # A part without a title has its name for one, which names files and means nothing to a reader.
+    title = '' if section.title.replace(': ', '-') == section.name else section.title
     for name in section.show:
         exhibit = EXHIBITS[name]
         groups = section.by_condition if exhibit.per_condition else {'': section.entries}
@@ -54,40 +55,28 @@ def _write_section(section: Section, out: Path) -> list[dict[str, Any]]:
             words = [section.name] + [name] * (len(section.show) > 1)
             words += [str(number)] * (len(groups) > 1)
             for piece in exhibit.pieces(entries):
-                stem = out / '-'.join(filter(None, [*words, piece.name]))
+                stem = '-'.join(filter(None, [*words, piece.name]))
                 if isinstance(piece.content, Figure):
-                    content = _write_figure(piece.content, stem)
+                    content = _add_figure(piece.content, stem, files)
                 else:
-                    content = _write_table(piece, section.title, stem)
-                blocks.append(
-                    dict(content, caption=piece.caption, notes=piece.notes, stem=stem.name)
-                )
+                    content = _add_table(piece, title, stem, files)
+                blocks.append(dict(content, caption=piece.caption, notes=piece.notes, stem=stem))
     return blocks
 
 
-def _remove_stale(out: Path, sections: list[Section], stems: set[str]) -> None:
-    """Remove what an earlier report on these parts wrote, and this one did not."""
-    parts, exhibits = '|'.join(re.escape(section.name) for section in sections), '|'.join(EXHIBITS)
-    ours = re.compile(rf'({parts})(-({exhibits}))?(-\d+)?(-({PIECES}))?\.(md|tex|csv|png|pdf)')
-    for path in out.glob('*'):
-        if ours.fullmatch(path.name) and path.stem not in stems:
-            path.unlink(missing_ok=True)
-
-
-def _write_table(piece: Piece, title: str, stem: Path) -> dict[str, Any]:
+def _add_table(piece: Piece, title: str, stem: str, files: Files) -> dict[str, Any]:
     table: pd.DataFrame = piece.content
-    caption, notes = f'{title}. {piece.caption}', piece.notes
-    write_bytes(f'{stem}.md', formats.to_markdown(table, caption, notes).encode())
-    write_bytes(f'{stem}.tex', to_latex(table, caption, notes).encode())
-    write_bytes(
-        f'{stem}.csv', formats.to_csv(table if piece.whole is None else piece.whole).encode()
-    )
+    caption, notes = '. '.join(filter(None, [title, piece.caption])), piece.notes
+    files[f'{stem}.md'] = formats.to_markdown(table, caption, notes).encode()
+    files[f'{stem}.tex'] = to_latex(table, caption, notes).encode()
+    files[f'{stem}.csv'] = formats.to_csv(table if piece.whole is None else piece.whole).encode()
     return dict(table=table.reset_index(allow_duplicates=True))
 
 
-def _write_figure(figure: Figure, stem: Path) -> dict[str, Any]:
-    for kind in ('png', 'pdf'):
-        with replacing(f'{stem}.{kind}') as file:
-            figure.savefig(file, format=kind, dpi=150)
-    png = base64.b64encode(Path(f'{stem}.png').read_bytes()).decode()
+def _add_figure(figure: Figure, stem: str, files: Files) -> dict[str, Any]:
+    # Without a date, the same results give the same file.
+    for kind, metadata in dict(png=None, pdf=dict(CreationDate=None)).items():
+        figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
+        files[f'{stem}.{kind}'] = buffer.getvalue()
+    png = base64.b64encode(files[f'{stem}.png']).decode()
     return dict(png=png, width=round(100 * figure.get_figwidth()))  # So text is of one size.

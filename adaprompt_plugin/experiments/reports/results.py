@@ -1,5 +1,6 @@
 """Results arranged for a report: a section holds entries, and an entry one run for each seed."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from more_itertools import first, map_reduce
 
 from ...evaluation.record import Record, summarise
 from ...settings import differences
+from .timing import Timing
 from .titles import ZERO_SHOT, method_title
 
 FEWER_IMAGES = '†'
@@ -83,9 +85,17 @@ class Entry:
         self.records = [record for run in self.runs for record in run if record]
         self.hardware = {record['hardware'] for record in self.records}
         self.domains_by_seed = [_domains_of(run) for run in self.runs]
-        self.totals_by_seed = [_totals_of(run) for run in self.runs]
+        self.set_timing(Timing(self.records))
         sizes = (scores['images'] for run in self.domains_by_seed for scores in run.values())
         self.images_per_domain = max(sizes, default=0)
+
+    def set_timing(self, timing: Timing) -> None:
+        self.timing = timing
+        self.totals_by_seed = [_totals_of(run, timing) for run in self.runs]
+
+    @property
+    def is_timed(self) -> bool:
+        return all(self.timing.seconds(record) is not None for record in self.records)
 
     @property
     def label(self) -> str:
@@ -126,6 +136,8 @@ class Entry:
             return Statistic.over(gains, '+.2f')
         if metric in ('seconds', 'milliseconds', 'peak_gib') and len(self.hardware) > 1:
             return Statistic(remark='unlike hardware')
+        if metric in ('seconds', 'milliseconds') and not self.is_timed:
+            return Statistic(remark='not timed')
         if self.conflict:
             return Statistic(remark='unlike runs')
         return Statistic.over(self.per_seed(metric, domain), style)
@@ -153,7 +165,10 @@ class Section:
     def __post_init__(self) -> None:
         self.by_condition = map_reduce(self.entries, lambda entry: entry.condition)
         methods = list(dict.fromkeys(entry.method for entry in self.entries))
+        baselines = [entry.baseline for entry in self.entries if entry.baseline]
+        timing = Timing([record for entry in self.entries + baselines for record in entry.records])
         for entry in self.entries:
+            entry.set_timing(timing)
             most = max(peer.images_per_domain for peer in self.by_condition[entry.condition])
             entry.has_fewer_images = 0 < entry.images_per_domain < most
             entry.method_number = methods.index(entry.method)
@@ -204,10 +219,13 @@ def _domains_of(run: Run) -> dict[str, Record]:
     return {name: scores for record in run if record for name, scores in record['domains'].items()}
 
 
-def _totals_of(run: Run) -> Record | None:
+def _totals_of(run: Run, timing: Timing) -> Record | None:
     """None if a stream is missing, since a mean over the others would mislead."""
     if None in run:
         return None
     totals = summarise(_domains_of(run))
     peak = max(record['peak_memory'] for record in run if record) / 2**30
-    return dict(totals, milliseconds=1000 * totals['seconds'] / totals['images'], peak_gib=peak)
+    times = [timing.seconds(record) for record in run if record]
+    seconds = math.nan if None in times else sum(filter(None, times))
+    milliseconds = 1000 * seconds / totals['images']
+    return dict(totals, seconds=seconds, milliseconds=milliseconds, peak_gib=peak)

@@ -1,5 +1,6 @@
 """Headings made from settings, so that they cannot disagree with what ran."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -14,6 +15,7 @@ DATASET_TITLES = dict(
     imagenetv2='ImageNet-V2',
     imagenetsketch='ImageNet-Sketch',
 )
+NAMED_BY_FOLDER = dict(ClassFolders='data_root', DomainFolders='data_root', CoOpSplit='split_file')
 ZERO_SHOT = 'Zero-shot'
 # Every other type is its paper's name.
 METHOD_TITLES = dict(ZeroShot=ZERO_SHOT, AdaPromptPlus='AdaPrompt+')
@@ -72,6 +74,23 @@ def split_conditions(titles: Sequence[str]) -> tuple[str, list[str]]:
 def dataset_title(name: str) -> str:
     """From a data set's type, or the name of its config."""
     return DATASET_TITLES.get(name.replace('_', '').lower(), name)
+
+
+def data_title(record: Mapping[str, Any]) -> str:
+    """A benchmark's name. A user's own images go by the name of their folder."""
+    kind = record['settings']['dataset']['type']
+    if (option := NAMED_BY_FOLDER.get(kind)) is None:
+        return dataset_title(kind)
+    # The settings leave out paths, so that a data set may move.
+    found = re.search(rf"""\b{option}=\s*(['"])(.+?)\1""", record.get('config', ''))
+    path = PurePath(found[2] if found else '')
+    return (path.parent.name if option == 'split_file' else path.name) or kind
+
+
+def weights_title(backbone: Mapping[str, Any]) -> str:
+    """The architecture, with the tag or the file of its weights."""
+    name, weights = backbone_title(backbone['name']), backbone.get('pretrained')
+    return f'{name} ({PurePath(weights).name})' if weights else name
 
 
 def backbone_title(name: str) -> str:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.context import BaseContext
 
 import torch
 from more_itertools import iter_except
@@ -28,7 +29,6 @@ def run_locally(groups: list[list[PlannedUnit]], workers: int | None, on_end: On
     shared = dict(os.environ, LOCAL_WORLD_SIZE=str(workers), OMP_NUM_THREADS=threads)
     # Importing mmengine must not start CUDA in the server that the workers are forked from.
     os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'
-    multiprocessing.set_forkserver_preload([__name__, 'mmpretrain.models'])
     queue = deque(map(deque, groups))
 
     def take_groups(worker: int) -> None:
@@ -52,8 +52,7 @@ def _run_in_one_process(
     units: deque[PlannedUnit], environment: dict[str, str], stop: StopRequest, on_end: OnEnd
 ) -> None:
     """Takes from `units` until none is left, or the process has died."""
-    context = multiprocessing.get_context('forkserver')
-    with ProcessPoolExecutor(1, context, _prepare_process, (environment,)) as process:
+    with ProcessPoolExecutor(1, _context(), _prepare_process, (environment,)) as process:
         while units and not stop.signal:
             unit = units.popleft()
             try:
@@ -67,6 +66,13 @@ def _run_in_one_process(
                     unit.fail(KILLED)
                     on_end(unit, [])
                 return
+
+
+def _context() -> BaseContext:
+    if 'forkserver' not in multiprocessing.get_all_start_methods():  # Windows
+        return multiprocessing.get_context('spawn')
+    multiprocessing.set_forkserver_preload([__name__, 'mmpretrain.models'])
+    return multiprocessing.get_context('forkserver')
 
 
 def _prepare_process(environment: dict[str, str]) -> None:

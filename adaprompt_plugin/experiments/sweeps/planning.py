@@ -18,8 +18,10 @@ from ...errors import UserError
 from ...files import digest, file_digest
 from ...registry import DATASETS, MODELS, find_class, parameters
 from ...settings import Settings, plain
+from ...streams.catalog import Catalog
 from ...streams.protocol import Protocol
 from ..sweep_folder import Unit
+from .contents import contents_digest
 from .user_code import Code, CodeReader
 
 
@@ -30,6 +32,7 @@ class PlannedUnit(Unit):
     domains: int
     images: int
     obstacle: str | None  # Why its data cannot be had.
+    contents: str | None  # The digest of all its images, if they can be had.
     code: Code | None  # The user's own, if it runs any.
     code_changed: bool  # Whether other code has had these settings in this folder.
     stands_in: bool  # For a stream of a grid's choice, until that is made. It never runs.
@@ -41,6 +44,7 @@ class DataSummary(NamedTuple):
     classes: list[str] = []
     fingerprints: dict[str, str] = {}
     sizes: dict[str, int] = {}
+    contents: dict[str, str] = {}
     obstacle: str | None = None
 
 
@@ -51,8 +55,9 @@ class Planner:
         self.folder, self.fetch = folder, fetch
         self.units: dict[str, PlannedUnit] = {}
         self._summaries: dict[str, DataSummary] = {}
+        self._first_contents: dict[str, str] = {}
         self._digest = cache(lambda *files: digest([file_digest(file) for file in files]))
-        self._reader = CodeReader()
+        self._reader, self._catalog = CodeReader(), Catalog(stored=fetch)
 
     def add(
         self, cfg: Config, seeds: Sequence[int], label: str, stand_in: bool = False
@@ -73,9 +78,15 @@ class Planner:
             key = digest(dict(shared, dataset=images, classes=data.classes, seed=seed))
             if stand_in:
                 key = digest([key, label])
-            # The first code keeps the plain key, which is all that earlier releases knew.
+            # The first images and code keep the plain key, which is all that earlier releases knew.
+            contents = None if data.obstacle else digest([data.contents[n] for n in names])
+            if contents and self._contents_of(key, contents) != contents:
+                key = digest([key, contents])
             changed = False
-            if code and Unit(self.folder / key, label).claimed_by not in (None, code.digest):
+            if code and Unit(self.folder / key, label).claimed_by('code') not in (
+                None,
+                code.digest,
+            ):
                 key, changed = digest([key, code.digest]), True
             if key not in self.units:
                 own = copy.deepcopy(values)
@@ -90,6 +101,7 @@ class Planner:
                     domains=len(names),
                     images=sum(min(data.sizes[name], limit or data.sizes[name]) for name in names),
                     obstacle=data.obstacle,
+                    contents=contents,
                     code=code,
                     code_changed=changed,
                     stands_in=stand_in,
@@ -104,6 +116,12 @@ class Planner:
         if data.obstacle:
             raise UserError(data.obstacle)
         return list(data.sizes)
+
+    def _contents_of(self, key: str, default: str) -> str:
+        """The digest of the images that have had this key first, on disk or in this plan."""
+        if key not in self._first_contents:
+            self._first_contents[key] = Unit(self.folder / key, '').claimed_by('data') or default
+        return self._first_contents[key]
 
     def _settings(self, run: RunDescription, cfg: Config) -> Settings:
         """A unit's key is made of these, so a new entry would make finished sweeps run again."""
@@ -139,6 +157,7 @@ class Planner:
                     classes_of(dataset),
                     {domain.name: fingerprint(domain) for domain in domains},
                     {domain.name: len(domain) for domain in domains},
+                    {domain.name: contents_digest(domain, self._catalog) for domain in domains},
                 )
             except UserError as error:
                 self._summaries[key] = DataSummary(obstacle=str(error))

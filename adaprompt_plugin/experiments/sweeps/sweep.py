@@ -83,7 +83,7 @@ class Sweep:
         lines = [cell.describe_choice() for cell in self._cells if cell.trials]
         for cell in self._cells:
             own = (self._planner.units[key] for key in collapse([cell.trials, cell.runs]))
-            if any(unit.code_changed and not unit.claimed_by for unit in own):
+            if any(unit.code_changed and not unit.claimed_by('code') for unit in own):
                 lines.append(f'The code of {cell.entry.method} has changed, so it runs again.')
         table = text_table(rows, ['part', 'streams', 'to do', 'images to do, at most'])
         return '\n'.join([*dict.fromkeys(lines), table])
@@ -148,12 +148,16 @@ class Sweep:
         for unit in units:
             if unit.state == 'running':
                 raise UserError(f'Another job is running {unit.label}. Stop it before --rerun.')
+        obstacles = self.obstacles() if units else {}
+        for unit in units:
+            if unit.done and (reason := obstacles.get(unit.folder)):
+                raise UserError(f'{unit.label} cannot run again, so its results stay. {reason}')
         for unit in units:
             unit.discard()
         self._to_discard = set()
 
     def _store(self) -> None:
-        """Write down the plan, and which code of the user's each folder is for."""
+        """Write down the plan, and which images and code of the user's each folder is for."""
         stored = {}
         for name, cells in self._parts.items():
             part = self.experiment.parts[name]
@@ -165,10 +169,12 @@ class Sweep:
             )
         update_manifest(self.folder, stored, self.experiment.parts)
         for unit in self.units:
-            if unit.code and not unit.stands_in and not unit.claimed_by:
+            if unit.code and not unit.stands_in and not unit.claimed_by('code'):
                 if unit.done:
                     self._warn_once(OF_UNKNOWN_CODE)
-                unit.claim(unit.code.digest)
+                unit.claim('code', unit.code.digest)
+            if unit.contents and not unit.stands_in and not unit.claimed_by('data'):
+                unit.claim('data', unit.contents)
 
     def _groups(self, units: list[PlannedUnit]) -> Groups:
         """Units that share stored features form a group, so that each image is encoded once."""

@@ -17,13 +17,14 @@ from mmengine.logging import MMLogger
 from mmengine.utils import import_modules_from_strings
 from torch import nn
 
+from ...devices import forget_peak_memory
 from ...engine.runner import StreamRunner
 from ...errors import UserError, first_line
 from ...evaluation.record import FILE_NAME
-from ...files import digest, write_bytes
-from ...settings import plain
+from ...files import write_bytes
 from ...stopping import Stopped
 from ..sweep_folder import ERROR, LOCK, LOG, is_damaged_archive
+from .backbones import BackboneCopies
 from .planning import PlannedUnit
 
 KILLED = 'Its process ended without a word: killed, perhaps for lack of memory.'
@@ -32,20 +33,14 @@ LOCK_SECONDS = 2  # `Unit.state` takes the lock too, but only for a moment.
 
 
 class UnitRunner(StreamRunner):
-    """Keeps the backbone for the next unit, since loading it can take longer than a stream."""
+    """Copies the backbone of the last unit, since loading it can take longer than a stream."""
 
-    backbones: dict[str, Any] = {}
+    backbones = BackboneCopies()
     warnings = BufferingHandler(capacity=1000)
     warnings.setLevel(logging.WARNING)
 
-    def build_model(self, model: Any) -> nn.Module:
-        key = digest(plain(model['backbone']))
-        backbone = self.backbones.pop(key, model['backbone'])
-        self.backbones.clear()
-        built = super().build_model({**model, 'backbone': backbone})
-        if not built.tunes_image_tower:
-            self.backbones[key] = built.backbone
-        return built
+    def build_method(self, model: Any) -> nn.Module:
+        return super().build_method({**model, 'backbone': self.backbones.fresh(model['backbone'])})
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
@@ -65,6 +60,8 @@ def run_unit(unit: PlannedUnit) -> list[str]:
         if unit.done:
             return []
         notices = _set_damage_aside(unit)
+        if unit.features is None:  # Its cost is its own, whatever this process has run before.
+            forget_peak_memory()
         _attempt(unit)
     return notices + [record.getMessage() for record in UnitRunner.warnings.buffer]
 

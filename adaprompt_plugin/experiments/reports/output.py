@@ -1,0 +1,40 @@
+"""Putting a report's files into a folder, without losing any file of the user's."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...engine.ledger import Ledger
+from ...engine.workdir import new_earlier_folder
+from ...errors import UserError, abridge
+from ...log import warn
+
+PAGE = 'index.html'
+IN_EVERY_PAGE = b': AdaPrompt report</title>'
+
+
+def publish(files: Mapping[str, bytes], out: Path, parts: Sequence[str], is_default: bool) -> None:
+    """Only the default folder is tidied, since the user's own may hold several reports."""
+    ledger = Ledger(out)
+    changed = [name for name, content in files.items() if ledger.would_lose(name, content)]
+    foreign = [name for name in changed if name not in ledger.checksums]
+    if foreign and not is_default and not _is_of_earlier_release(ledger):
+        raise UserError(
+            f'The report would overwrite {abridge(foreign)} in {out}, which no report wrote. '
+            'Choose another --out.'
+        )
+    if changed:
+        kept = new_earlier_folder(out)
+        for name in changed:
+            shutil.copy2(out / name, kept)
+        warn(f'{abridge(changed)} may hold changes of yours, so {kept} keeps a copy.')
+    ledger.write(files)
+    if is_default:
+        starts = tuple(f'{part}{sign}' for part in parts for sign in '-.')
+        ledger.remove(name for name in ledger.checksums.keys() - files if name.startswith(starts))
+
+
+def _is_of_earlier_release(ledger: Ledger) -> bool:
+    """Those kept no ledger, so their files cannot be told from edited ones."""
+    page = ledger.folder / PAGE
+    return not ledger.checksums and page.is_file() and IN_EVERY_PAGE in page.read_bytes()

@@ -1,0 +1,46 @@
+"""A fresh backbone for each unit of a worker, without loading and checking its weights again."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import IO, Any
+
+import torch
+
+from ...backbones import Backbone
+from ...files import digest
+from ...registry import MODELS, build
+from ...settings import plain
+
+
+class BackboneCopies:
+    """Keeps the last backbone as it was before any method had it.
+
+    A method may change weights, layers, hooks or attributes, and no check would notice all of
+    that. The copy lies in a file without a name, where it does not count as a run's memory.
+    """
+
+    def __init__(self) -> None:
+        self._key: str | None = None
+        self._file: IO[bytes] | None = None
+
+    def fresh(self, cfg: Mapping[str, Any]) -> Backbone:
+        key = digest(plain(cfg))
+        if self._file and key == self._key:
+            self._file.seek(0)
+            return torch.load(self._file, weights_only=False)  # This process wrote it.
+        self._forget()
+        backbone = build(MODELS, cfg)
+        try:
+            self._key, self._file = key, tempfile.TemporaryFile()  # noqa: SIM115
+            torch.save(backbone, self._file)
+            self._file.flush()
+        except Exception:  # The disk is full, or a user's backbone cannot be pickled.
+            self._forget()
+        return backbone
+
+    def _forget(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):
+                file.close()

@@ -1,0 +1,31 @@
+"""A digest of every image of a domain, which notices changes that a unit's key has no sample of."""
+
+import hashlib
+import os
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ...datasets import Domain
+from ...streams.catalog import Catalog
+
+MOST_READ = 20_000  # The files of a larger domain, such as ImageNet-C's, go by their sizes.
+
+
+def contents_digest(domain: Domain, catalog: Catalog) -> str:
+    checksum = hashlib.sha256()
+    for row in range(len(domain)):
+        checksum.update(_identity(domain.images[row], catalog, len(domain) <= MOST_READ))
+    catalog.save()
+    return checksum.hexdigest()[:16]
+
+
+def _identity(image: Any, catalog: Catalog, read: bool) -> bytes:
+    if isinstance(image, np.ndarray):
+        return image.tobytes()
+    if read:
+        return f'{catalog.fingerprint(image)},'.encode()
+    with suppress(OSError):
+        return f'{os.stat(image).st_size},'.encode()
+    return b','

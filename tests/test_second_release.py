@@ -1,0 +1,105 @@
+"""What commit d2ccf5f stored opens whole: taught state, labels, sorted trees, runs and sweeps."""
+
+import json
+import os
+import shlex
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from browser import opened
+from photos import contents, read_rows
+from released import second_uses, uses, world
+from released.second_uses import CLASSES, LABEL
+from released.uses import assert_holds, command, read_lines, read_run
+
+
+@pytest.fixture(scope='module')
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp('second')
+    world.write_inputs(folder / 'inputs')
+    for name in 'files', 'second':
+        with tarfile.open(world.HERE / f'{name}.tar.xz') as archive:
+            archive.extractall(folder / 'files', filter='tar')  # A tree's links are absolute.
+    return folder
+
+
+@pytest.fixture
+def then(unpacked, tmp_path, offline_hub):
+    """The user's folder becomes the current one. This gives what the release predicted."""
+    shutil.copytree(unpacked / 'files', tmp_path, symlinks=True, dirs_exist_ok=True)
+    with world.working_in(tmp_path, unpacked / 'inputs'):
+        second_uses.write_album()
+        for name, text in second_uses.OWN_CONFIGS.items():
+            Path(name).write_text(text)
+        yield json.loads(Path('second/outcomes.json').read_text())
+
+
+def test_its_labels_teach_and_its_sample_goes_on(then, adaprompt):
+    flags = f'{CLASSES} --teach second/labels.csv --report report.json --review review.html'
+    outcome = adaprompt(*shlex.split(f'{LABEL} {flags} --out out.jsonl'))
+    assert outcome.status == 0 and 'other files' not in outcome.out
+    assert_holds(read_lines('out.jsonl'), then['taught'])
+    assert_holds(json.loads(Path('report.json').read_text()), then['report'])
+    with opened('review.html') as page:
+        with page.expect_download() as download:
+            page.click('#save')
+        download.value.save_as('labels.csv')
+    assert_holds(read_rows('labels.csv'), read_rows('second/labels.csv'))
+
+
+@pytest.mark.parametrize('name', ['taught', 'numbered'])
+def test_its_state_predicts_the_same_also_after_saving_again(then, name):
+    for _ in range(2):
+        state = f'second/{name}.pth'
+        command(f'{LABEL} --load-state {state} --save-state {state} --out out.jsonl')
+        assert_holds(read_lines('out.jsonl'), then[f'from {name}'])
+
+
+def test_its_taught_state_is_replaced_only_by_one_with_its_labels(then):
+    saving = f'{LABEL} {CLASSES} --out out.csv --save-state second/taught.pth'
+    command(saving, status=1)
+    command(f'{saving} --teach second/labels.csv')
+
+
+@pytest.mark.parametrize('tree', ['second/links', 'second/copies'])
+def test_its_sorted_trees_are_taken_over_and_lose_nothing(then, tree):
+    dates = json.loads(Path(tree, '.adaprompt-tree.json').read_text())['files']
+    for name, (_, date) in dates.items():  # An archive rounds them.
+        os.utime(Path(tree, name), ns=(date, date), follow_symlinks=False)
+    before = contents('album')
+    os.remove('album/00.bmp')
+    command(f'{LABEL} --classes fox dog --out out.csv --sort-into {tree}')
+    assert contents(tree) == (before if 'copies' in tree else contents('album'))
+    assert all(Path(tree, r['label'], Path(r['path']).name).exists() for r in read_rows('out.csv'))
+
+
+@pytest.mark.parametrize('name', second_uses.RUNS)
+def test_each_methods_state_goes_on_to_the_same_predictions(then, name):
+    assert_holds(second_uses.go_on_from(name), then[f'from {name}'])
+
+
+@pytest.mark.parametrize('name', second_uses.STOPPED)
+def test_a_stopped_run_goes_on_from_its_snapshots(then, name):
+    folder = f'second/stopped/{name}'
+    command(f'test {second_uses.RUNS[name]} {uses.noting_batches()} --resume --work-dir {folder}')
+    assert uses.images_played() == world.ROWS - 16 * (second_uses.STOPPED[name] - 8)
+    assert_holds(read_run(folder), read_run(f'second/runs/{name}'))
+
+
+@pytest.mark.parametrize('name', second_uses.SWEEPS)
+def test_a_finished_sweep_runs_no_stream_again_and_reports_the_same(then, adaprompt, name):
+    folder = Path('second/sweeps', name)
+
+    def results():
+        return sorted(path.read_bytes() for path in folder.glob('units/*/results.json'))
+
+    stored = results()
+    assert adaprompt('status', folder).out.startswith(
+        f'{len(stored)} done, 0 running, 0 failed, 0 '
+    )
+    for _ in range(2):
+        rerun = adaprompt('sweep', *shlex.split(second_uses.SWEEPS[name]), '--work-dir', folder)
+        assert rerun.status == 0 and results() == stored, rerun
+        assert_holds(uses.read_tables(folder / 'report'), then[f'sweep {name}'])
