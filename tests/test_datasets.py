@@ -39,7 +39,7 @@ COOP = [name for name, cfg in PIECES.items() if 'split_file' in cfg.test_dataloa
 def said(monkeypatch):
     """What reading class folders logs."""
     lines = []
-    for target in ('wordnet.info', 'wordnet.warn', 'imagenet_c.warn'):
+    for target in ('wordnet.info', 'wordnet.warn'):
         monkeypatch.setattr(f'adaprompt_plugin.datasets.{target}', lines.append)
     return lines
 

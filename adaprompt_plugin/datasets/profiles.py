@@ -1,4 +1,4 @@
-"""Colours under an embedded ICC profile, or under the codes of ITU-T H.273, to sRGB, which CLIP was trained on."""
+"""Colours under an ICC profile or HEIF's colour codes to sRGB, which CLIP was trained on."""
 
 import io
 from functools import lru_cache
