@@ -17,6 +17,7 @@ def run(args: argparse.Namespace) -> None:
     from adaprompt_plugin.files import refuse_overwriting
     from adaprompt_plugin.predict.export import check_export, export_classifier
     from adaprompt_plugin.predict.model_spec import specify_model
+    from adaprompt_plugin.privacy import Privacy
 
     options = {name: getattr(args, name) for name in ('backbone', 'pretrained', 'prompts', 'amp')}
     spec = specify_model(args.config, None, state=args.state, overrides=overrides(args), **options)
@@ -24,5 +25,7 @@ def run(args: argparse.Namespace) -> None:
         {'--out': args.out}, [('STATE', args.state), *spec.description.input_files()]
     )
     check_export(spec.method, args.out)
-    export_classifier(spec.build(), args.out)
+    model = spec.build()
+    with Privacy([args.state]).applied():
+        export_classifier(model, args.out)
     print(f'Saved {args.out}')

@@ -1,5 +1,6 @@
 """Finding a config, and the short forms of the commonest overrides."""
 
+import os
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -21,6 +22,13 @@ OPTIONAL_KEYS = (
 PACKAGES = dict.fromkeys(['adaprompt', 'adaprompt_plugin'], ('adaprompt_plugin.configs', ''))
 PACKAGES['mmpretrain'] = 'mmpretrain', '.mim/configs'
 
+_read_files: set[str] = set()
+
+
+def config_files() -> list[str]:
+    """Every config that this process has read, with all that they inherit from."""
+    return sorted(_read_files)
+
 
 def _configs_of(package: str) -> Path:
     module, folder = PACKAGES[package]
@@ -31,7 +39,9 @@ def _find_base(path: str, filename: str, stock: Any = Config._get_cfg_path) -> t
     package, _, name = path.partition('::')
     if name and package in PACKAGES:
         return str(_configs_of(package) / name), package if package == 'mmpretrain' else None
-    return stock(path, filename)
+    base, scope = stock(path, filename)
+    _read_files.add(os.path.abspath(base))
+    return base, scope
 
 
 # mmengine reads `_base_ = 'package::file.py'` only for a fixed list of packages, and through
@@ -52,6 +62,7 @@ def read_config(name: PathLike, folder: str = '', kind: str = 'config') -> Confi
         if path.stem not in known or path.parent != Path():
             raise unknown(kind, str(name), known)
         path = known[path.stem]
+    _read_files.add(os.path.abspath(path))
     try:
         cfg = Config.fromfile(path)
         # A piece cannot write into `model`, since mmengine refuses a key that two bases share.

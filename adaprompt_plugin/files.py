@@ -4,12 +4,12 @@ import hashlib
 import io
 import json
 import os
-import shutil
+import stat
 import tempfile
-import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +17,10 @@ from typing import IO, Any
 import platformdirs
 import torch
 
+from .drafts import clear_drafts, draft_in
 from .errors import UserError
 from .log import warn
+from .privacy import allowed_bits
 
 PathLike = str | os.PathLike[str]
 
@@ -38,25 +40,39 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     A link stays a link, and the file behind it keeps its mode and, where allowed, its owner.
     """
     target = _target(path)
-    draft = target.with_name(f'.{uuid.uuid4().hex}.part')
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open('wb') as file:
-            with suppress(FileNotFoundError, PermissionError):
-                shutil.copymode(target, draft)
-                os.chown(draft, target.stat().st_uid, target.stat().st_gid)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        _clear_drafts_once(target.parent)
+        with draft_in(target.parent, 0o666 & allowed_bits(target.parent)) as draft:
+            with draft.open('wb') as file:
+                _inherit_access(draft, target)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
     except OSError as error:
         raise UserError(
             f'Cannot write {path}: {error.strerror}. Make room or choose another place; '
             'what was saved before is intact.'
         ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+
+
+# Listing a folder again for each of its many pictures would take quadratic time.
+_clear_drafts_once = lru_cache(clear_drafts)
+
+
+def _inherit_access(draft: Path, target: Path) -> None:
+    """Containers and network shares refuse these calls, each with an error of its own."""
+    with suppress(OSError):
+        old = target.stat()
+        for owner in (old.st_uid, -1) if hasattr(os, 'chown') else ():
+            with suppress(OSError):
+                os.chown(draft, owner, old.st_gid)
+                break
+        gid, mode = draft.stat().st_gid, stat.S_IMODE(old.st_mode)
+        if gid != old.st_gid:  # The new group gets no more than anybody had.
+            mode &= ~stat.S_IRWXG | mode << 3
+        draft.chmod(mode & allowed_bits(target.parent, gid))
 
 
 def _target(path: PathLike) -> Path:
@@ -72,6 +88,7 @@ def require_writable(path: PathLike, size: int = 4096) -> None:
     folder = _target(path).parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        clear_drafts(folder)
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(os.urandom(size))  # A file system might compress zeros away.
             probe.flush()
@@ -87,7 +104,7 @@ def refuse_overwriting(outputs: Mapping[str, Any], inputs: Iterable[tuple[str, A
 
     def identity(path: PathLike) -> object:
         try:
-            return (stat := os.stat(path)).st_dev, stat.st_ino
+            return (facts := os.stat(path)).st_dev, facts.st_ino
         except OSError:
             return os.path.realpath(path)
 

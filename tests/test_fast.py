@@ -206,13 +206,13 @@ def test_an_open_image_may_come_several_times(wide_clip, tmp_path):
         assert scores == pytest.approx(scores[:1] * 4)
 
 
-def test_taught_state_warns_under_the_other_tower(wide_clip, tmp_path, warned):
+def test_taught_state_knows_its_images_under_either_tower(wide_clip, tmp_path):
     taught = AdaPromptInferencer('auto', classes=['a', 'b'], backbone=wide_clip, fast=True)
     taught.teach(PIXELS[:2], ['a', 'b'])
     taught.save(state := tmp_path / 'state.pth')
     for on in (True, False):
-        AdaPromptInferencer.from_state(state, fast=on)
-        assert any('was taught with --fast' in line for line in warned) != on
+        results = AdaPromptInferencer.from_state(state, fast=on)(PIXELS[:2], adapt=False)
+        assert [(r['pred_class'], r['pred_score']) for r in results] == [('a', 1), ('b', 1)]
 
 
 def test_a_text_tower_that_strays_in_int8_stays_in_float(tmp_path, warned):

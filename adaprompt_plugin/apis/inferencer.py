@@ -9,12 +9,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from mmengine.config import Config
 from mmpretrain.apis import BaseInferencer
 from mmpretrain.structures import DataSample
 from PIL import Image
 from torch import Tensor
 
+from ..datasets.depth import Ranges
 from ..datasets.images import Source, as_rgb_source
 from ..devices import device_notice, find_device
 from ..engine.driver import drive
@@ -38,6 +40,8 @@ from ..predict.model_spec import (
 )
 from ..predict.pictures import Gallery
 from ..predict.true_labels import class_finder
+from ..privacy import Privacy
+from ..streams.catalog import Catalog
 from ..streams.loader import Batch, BatchLoader
 
 # One for each backbone, which several inferencers may share. A lock inside it could not be copied.
@@ -114,7 +118,7 @@ class AdaPromptInferencer(BaseInferencer):
             model = spec.build()
             model._config = spec.cfg
         super().__init__(model, pretrained=False)
-        self._pictures, self._warned = 0, set[str]()
+        self._pictures, self._warned, self._privacy = 0, set[str](), Privacy([state])
         info(device_notice(self.model.backbone.device))
 
     @classmethod
@@ -155,16 +159,21 @@ class AdaPromptInferencer(BaseInferencer):
             skip_unreadable: Go on past a bad file. Its result has an `error` and no label.
         """
         images = self._images(inputs, channel_order)
-        loader, samples = self._loader(images, batch_size), list[DataSample]()
+        samples = list[DataSample]()
+
+        def predict(batch: Batch) -> None:
+            samples.extend(own := self.forward(batch, adapt))
+            self._apply_taught_labels(own, batch[loader.prepared], loader)
+
         with self._lock:
-            errors = self._play(
-                loader, lambda b: samples.extend(self.forward(b, adapt)), skip_unreadable
-            )
+            loader = self._loader(images, batch_size, learns=adapt)
+            errors = self._play(loader, predict, skip_unreadable)
             if adapt and self.model.updates and samples:
                 labels = np.array([int(sample.pred_label_before) for sample in samples])
                 if advice := self.model.harm_advice(labels):
                     self._warn_once('harm', f'In this call, {advice}')
-            self.visualize([images[s.sample_idx] for s in samples], samples, show_dir=show_dir)
+            shown = [images[sample.sample_idx] for sample in samples]
+            self.visualize(shown, samples, show_dir, loader.reader.catalog)
         return self.postprocess(_in_order(images, samples, errors), None, return_datasamples)
 
     def fit(
@@ -179,13 +188,15 @@ class AdaPromptInferencer(BaseInferencer):
         """As a call, but the method takes the images as a whole, in whatever order they come."""
         images = self._images(inputs, channel_order)
         with self._lock:
-            samples, prepared, errors = self._encode(images, batch_size, skip_unreadable)
+            loader = self._loader(images, batch_size, learns=True)
+            samples, prepared, errors = self._encode(loader, skip_unreadable)
             if samples:
                 size = self._batch_size if batch_size is None else batch_size
                 before = [self.model.predict_untouched(part) for part in prepared.split(size)]
                 logits = self.model.fit(prepared, max(1, size // self.model.views), self._seed)
                 scores = logits.softmax(dim=-1).cpu()
                 with_predictions(samples, scores, torch.cat(before).argmax(dim=-1).cpu())
+                self._apply_taught_labels(samples, prepared, loader)
         return self.postprocess(_in_order(images, samples, errors), None, return_datasamples)
 
     def teach(
@@ -211,7 +222,8 @@ class AdaPromptInferencer(BaseInferencer):
             )
         with self._lock:
             if images:
-                self.model.teach(self._encode(images)[1], numbers)
+                samples, features, _ = self._encode(loader := self._loader(images, learns=True))
+                self.model.teach(features, numbers, _fingerprints(samples, loader))
 
     def suggest(
         self,
@@ -225,9 +237,9 @@ class AdaPromptInferencer(BaseInferencer):
         require_count('count', count, least=0)
         given = self._inputs_to_list(inputs)
         with self._lock:
-            images = self._images(given, channel_order)
-            samples, prepared, _ = self._encode(images, skip=skip_unreadable)
-            rows = self.model.suggest(prepared, count).tolist()
+            loader = self._loader(self._images(given, channel_order))
+            samples, prepared, _ = self._encode(loader, skip_unreadable)
+            rows = self.model.suggest(prepared, count, _fingerprints(samples, loader)).tolist()
         return [given[samples[row].sample_idx] for row in rows]
 
     def reset(self) -> None:
@@ -236,17 +248,18 @@ class AdaPromptInferencer(BaseInferencer):
             self.model.restart()
 
     def save(self, path: PathLike) -> None:
-        with self._lock:
+        with self._lock, self._privacy.applied():
             self.model.save_state(path)
 
     def load(self, path: PathLike) -> None:
         """Go on from saved state of the same method, backbone, classes and templates."""
         with self._lock:
             self.model.load_state(path)
+            self._privacy.add([path])
 
     def export(self, path: PathLike) -> None:
         """Write a .onnx file for onnxruntime, or a .safetensors file for plain open_clip."""
-        with self._lock:
+        with self._lock, self._privacy.applied():
             export_classifier(self.model, path)
 
     @staticmethod
@@ -260,10 +273,27 @@ class AdaPromptInferencer(BaseInferencer):
             self._warn_once('order', BGR_WARNING)
         return [as_rgb_source(item, channel_order) for item in items]
 
-    def _loader(self, images: Sequence[Source], batch_size: int | None) -> BatchLoader:
+    def _loader(
+        self, images: Sequence[Source], batch_size: int | None = None, learns: bool = False
+    ) -> BatchLoader:
         batch_size = self._batch_size if batch_size is None else batch_size
         require_count('batch_size', batch_size)
-        return self.preprocess(images, batch_size)
+        loader = self.preprocess(images, batch_size)
+        if learns:
+            self._privacy.add(images)
+            self.model.value_ranges = dict(loader.reader.catalog.ranges)
+        return loader
+
+    def _apply_taught_labels(
+        self, samples: list[DataSample], prepared: Tensor, loader: BatchLoader
+    ) -> None:
+        if not (self.model.stage_chain and len(self.model.stage_chain.taught_features)):
+            return
+        labels = self.model.taught_labels(prepared, _fingerprints(samples, loader))
+        for sample, label in zip(samples, labels, strict=True):
+            if label >= 0:
+                certain = F.one_hot(label, len(self.model.classes)).float()
+                sample.set_pred_score(certain).set_pred_label(label[None])
 
     @staticmethod
     def _play(loader: BatchLoader, take: Callable[[Batch], None], skip: bool) -> list[str]:
@@ -274,14 +304,10 @@ class AdaPromptInferencer(BaseInferencer):
         return errors
 
     def _encode(
-        self, images: Sequence[Source], batch_size: int | None = None, skip: bool = False
+        self, loader: BatchLoader, skip: bool = False
     ) -> tuple[list[DataSample], Tensor, list[str]]:
         """The samples of those that can be read, what the method takes of them, and the errors."""
-        loader, samples, parts = (
-            self._loader(images, batch_size),
-            list[DataSample](),
-            list[Tensor](),
-        )
+        samples, parts = list[DataSample](), list[Tensor]()
 
         def keep(batch: Batch) -> None:
             samples.extend(batch['data_samples'])
@@ -308,7 +334,10 @@ class AdaPromptInferencer(BaseInferencer):
         return list(inputs) if stacked or isinstance(inputs, list | tuple | Iterator) else [inputs]
 
     def preprocess(self, inputs: Sequence[Source], batch_size: int = 1) -> BatchLoader:
-        loader = load_images(self.model, inputs, batch_size, self._seed)
+        catalog = Catalog()
+        catalog.ranges = Ranges(self.model.value_ranges)
+        catalog.survey(inputs)
+        loader = load_images(self.model, inputs, batch_size, self._seed, catalog)
         loader.options = self._options
         return loader
 
@@ -316,15 +345,20 @@ class AdaPromptInferencer(BaseInferencer):
         return self.model.test_step(inputs, adapt)
 
     def visualize(
-        self, inputs: Sequence[Source], preds: list[DataSample], show_dir: PathLike | None = None
+        self,
+        inputs: Sequence[Source],
+        preds: list[DataSample],
+        show_dir: PathLike | None = None,
+        catalog: Catalog | None = None,
     ) -> None:
         if show_dir is None:
             return
-        gallery = Gallery(show_dir, self.classes)
-        for image, sample in zip(inputs, preds, strict=True):
-            self._pictures += 1  # Counted over all calls, so that none overwrites another's.
-            ranking = [(int(sample.pred_label), float(sample.pred_score.max()))]
-            gallery.draw(self._pictures, image, ranking)
+        with Privacy(inputs).applied():
+            gallery = Gallery(show_dir, self.classes)
+            for image, sample in zip(inputs, preds, strict=True):
+                self._pictures += 1  # Counted over all calls, so that none overwrites another's.
+                ranking = [(int(sample.pred_label), float(sample.pred_score.max()))]
+                gallery.draw(self._pictures, image, catalog or Catalog(), ranking)
 
     def postprocess(
         self, preds: list[DataSample], visualization: None, return_datasamples: bool = False
@@ -356,6 +390,11 @@ def _in_order(
         return DataSample(metainfo=dict(path, sample_idx=row, error=next(reasons)))
 
     return [read[row] if row in read else failed(row) for row in range(len(images))]
+
+
+def _fingerprints(samples: Sequence[DataSample], loader: BatchLoader) -> list[str]:
+    images = loader.reader.samples.domains[0].images
+    return [loader.reader.catalog.fingerprint(images[sample.sample_idx]) for sample in samples]
 
 
 def _is_coloured_array(image: object) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -12,82 +13,106 @@ from ..engine.loading import load_images
 from ..errors import UserError, abridge
 from ..files import write_json
 from ..methods import AutoTower, Method, strangers
-from ..neighbours import copies_among
+from ..methods.state import refuse_losing_labels
 from ..predict.export import classifier_of, export_classifier
 from ..predict.job import Job, Plan, make_plan
 from ..predict.label_studio import write_tasks
 from ..predict.passes import Passes
 from ..predict.predictions import Predictions
 from ..predict.report import Report, make_report
-from ..predict.review.page import random_sample, suggestion_count, write_page
+from ..predict.review.page import suggestion_count, write_page
+from ..predict.review.sample import random_sample
 from ..predict.summary import summarise
+from ..predict.taught import Taught
 from ..predict.tree import write_tree
 from ..predict.true_labels import UNLABELLED
 from ..predict.writing import write_predictions, write_unfinished
-from ..stages import TaughtLabels
 from ..stopping import Stopped
 
 
 def run_predict(job: Job) -> Report:
-    plan = make_plan(job)
+    plan = make_plan(job, _tell)
     model = plan.spec.build()
+    with plan.privacy.applied():
+        return _run(job, plan, model)
+
+
+def _run(job: Job, plan: Plan, model: Method) -> Report:
     if job.export:
         classifier_of(model, job.export)  # It may depend on the method's options.
     _show(device_notice(model.backbone.device))
     _show(f'Images: {len(plan.inputs.paths):,}. Classes: {abridge(map(repr, model.classes))}.\n')
 
+    model.value_ranges = dict(ranges := plan.catalog.ranges.widened(model.value_ranges))
+    plan.catalog.ranges = ranges
     _teach(job, plan, model)
+    if job.save_state:
+        refuse_losing_labels(job.save_state, model)
     predictions = (passes := _predict(job, plan, model)).predictions
-    if lessons := _lessons(model):
-        _mark_as_taught(lessons, plan, passes)
+    if _is_taught(model):
+        _mark_as_taught(plan, passes)
     if job.reject:
         _reject(passes)
+    _overrule(predictions, plan.taught, plan.taught.lessons)
     report = make_report(predictions, plan.labels, model.updates, plan.taught) | model.findings()
     report |= model.backbone.speed_settings
-    for row in np.flatnonzero(plan.taught.given).tolist():
-        predictions.overrule(row, plan.taught.labels[row])
-    _write(job, plan, passes, report)
+    _overrule(predictions, plan.taught, plan.taught.places)  # The report has scored the sample.
+    kept = _write(job, plan, passes, report)
 
     saved = map(str, filter(None, job.outputs.values()))
     remarks = _doubts(job, plan, model, predictions) + _remarks(job, plan, model, report)
+    if kept:
+        remarks.append(
+            f'Copies kept, since their originals are gone or changed: {abridge(kept, 3)}.'
+        )
     closing = [*remarks, f'Saved {", ".join(saved)}']
     _show('\n\n'.join([summarise(report), '\n'.join(closing)]))
     return report
 
 
 def _teach(job: Job, plan: Plan, model: Method) -> None:
-    files, rows = [*plan.inputs.paths, *plan.taught.elsewhere], np.array(plan.taught.lessons, int)
-    paths, size = [files[row] for row in rows], plan.spec.description.batch_size
-    loader = load_images(model, paths, size, plan.spec.seed, stored=not job.no_store)
+    files = [*plan.inputs.paths, *(row.path for row in plan.taught.elsewhere)]
+    rows, size = plan.taught.lessons, plan.spec.description.batch_size
+    paths, stored = [files[row] for row in rows], not job.no_store
+    loader = load_images(model, paths, size, plan.spec.seed, plan.catalog, stored=stored)
     loader.on_unreadable = lambda error: _tell(f'Not taught: {error}')
-    if read := [(batch['samples'][:, 1], batch['features']) for batch in loader]:
-        places, features = zip(*read, strict=True)
-        model.teach(torch.cat(features), plan.taught.labels[rows[np.concatenate(places)]].tolist())
+    if batches := [(batch['samples'][:, 1], batch['features']) for batch in loader]:
+        places, features = zip(*batches, strict=True)
+        read = [rows[place] for place in np.concatenate(places)]
+        fingerprints = [plan.catalog.fingerprint(files[row]) for row in read]
+        model.teach(torch.cat(features), plan.taught.labels[read].tolist(), fingerprints)
 
 
-def _lessons(model: Method) -> TaughtLabels | None:
-    lessons = model.stage_chain and model.stage_chain.lessons
-    return lessons if lessons and len(lessons.labels) else None
+def _is_taught(model: Method) -> bool:
+    return bool(model.stage_chain and len(model.stage_chain.taught_features))
 
 
-def _mark_as_taught(lessons: TaughtLabels, plan: Plan, passes: Passes) -> None:
-    """Copies of a taught image, and those that loaded state was taught, are taught too."""
+def _mark_as_taught(plan: Plan, passes: Passes) -> None:
+    """The images that loaded state was taught keep their labels too."""
     rows, features = passes.features()
-    twins = copies_among(F.normalize(features), lessons.features).cpu().numpy()
-    found = (twins >= 0) & ~plan.taught.given[rows]
-    plan.taught.labels[rows[found]] = lessons.labels.cpu().numpy()[twins[found]]
+    fingerprints = [passes.predictions.fingerprints[row] for row in rows]
+    labels = passes.model.taught_labels(features, fingerprints).numpy()
+    found = (labels >= 0) & ~plan.taught.given[rows]
+    plan.taught.labels[rows[found]] = labels[found]
+
+
+def _overrule(predictions: Predictions, taught: Taught, rows: Iterable[int]) -> None:
+    for row in (row for row in rows if row < len(predictions.paths)):
+        predictions.overrule(row, taught.labels[row])
 
 
 def _predict(job: Job, plan: Plan, model: Method) -> Passes:
     paths, size, seed = plan.inputs.paths, plan.spec.description.batch_size, plan.spec.seed
-    loader = load_images(model, paths, size, seed, not job.keep_order, not job.no_store)
+    loader = load_images(
+        model, paths, size, seed, plan.catalog, not job.keep_order, not job.no_store
+    )
     if job.workers is not None:
         loader.options['num_workers'] = job.workers
     loader.on_unreadable = functools.cache(_tell)  # Once, also with a second pass.
-    predictions = Predictions(paths, model.classes, job.top_k)
+    predictions = Predictions(paths, model.classes, job.top_k, plan.catalog)
     predictions.writes_zero_shot = job.zero_shot
     passes = Passes(
-        model, loader, predictions, _tell, bool(job.review or job.reject or _lessons(model))
+        model, loader, predictions, _tell, bool(job.review or job.reject or _is_taught(model))
     )
     whole = not job.no_adapt and (job.second_pass or not job.keep_order)
     try:
@@ -130,10 +155,13 @@ def _suggestions(plan: Plan, passes: Passes) -> list[int]:
         return doubtful[free[doubtful]][:count].tolist()
     rows, features = passes.features()
     asked = free[rows] | np.isin(rows, plan.taught.lessons)  # It knows those that it was taught.
-    return rows[asked][model.suggest(features[torch.from_numpy(asked)], count).numpy()].tolist()
+    fingerprints = [predictions.fingerprints[row] for row in rows[asked]]
+    best = model.suggest(features[torch.from_numpy(asked)], count, fingerprints)
+    return rows[asked][best.numpy()].tolist()
 
 
-def _write(job: Job, plan: Plan, passes: Passes, report: Report) -> None:
+def _write(job: Job, plan: Plan, passes: Passes, report: Report) -> list[str]:
+    """Returns the copies in the sorted tree that may be the last of their pictures."""
     model, predictions = passes.model, passes.predictions
     write_predictions(job.out, predictions)
     if job.save_state:
@@ -144,13 +172,15 @@ def _write(job: Job, plan: Plan, passes: Passes, report: Report) -> None:
         write_tasks(job.label_studio, predictions, type(model).__name__)
     if job.review:
         write_page(job.review, predictions, plan.taught, _suggestions(plan, passes))
-    if job.sort_into:
-        write_tree(job.sort_into, predictions, job.copy)
+    kept = write_tree(job.sort_into, predictions, job.copy) if job.sort_into else []
     if job.export:
         export_classifier(model, job.export)
     if plan.gallery:
         for row in predictions.rows():
-            plan.gallery.draw(row + 1, predictions.paths[row], predictions.ranking(row))
+            plan.gallery.draw(
+                row + 1, predictions.paths[row], plan.catalog, predictions.ranking(row)
+            )
+    return kept
 
 
 def _doubts(job: Job, plan: Plan, model: Method, predictions: Predictions) -> list[str]:
@@ -185,7 +215,7 @@ def _remarks(job: Job, plan: Plan, model: Method, report: Report) -> list[str]:
         remarks.append(f'Images without a label, left out of the accuracy: {unlabelled:,}.')
     if plan.labels and (unused := plan.labels.unused):
         remarks.append(f'Rows of {job.labels} that name none of the images: {abridge(unused, 3)}.')
-    if absent := [path for path, _, _ in plan.taught.absent]:
+    if absent := [row.path for row in plan.taught.absent]:
         remarks.append(f'Rows of {job.teach} that name no image: {abridge(absent, 3)}.')
     if unreadable := report['unreadable']:
         remarks.append(f'Unreadable, and missing from {job.out}: {abridge(unreadable, 3)}.')

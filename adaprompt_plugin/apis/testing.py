@@ -38,7 +38,6 @@ def run_test(cfg: Config, out: str | None = None, out_item: str | None = None) -
         data = cfg.test_dataloader.dataset
         lists = [Path(data.get('data_root') or '', data[key]) for key in LISTS if data.get(key)]
         read = [*check_config(cfg).input_files(), *(('a list of the data set', p) for p in lists)]
-        read.append(('the config', cfg.filename))
         refuse_overwriting({f"the run's own {FILE_NAME}": own, '--out': out}, read)
         require_writable(out)
 

@@ -1,5 +1,7 @@
 """Values of more than 8 bits to bytes. A file seldom says which of its values is white."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from ..notices import warn_once
@@ -8,29 +10,70 @@ WHITES = tuple(2**bits - 1 for bits in (1, 8, 10, 12, 14, 16))
 OVERSHOOT = 1.25  # Resizing and sharpening push floats this far past their range.
 NO_DATA = -9999  # In maps and satellite images, as are the largest floats.
 
+Ends = tuple[float, float]  # The values of black and white.
 
-def to_bytes(values: np.ndarray, name: str, white: float | None = None) -> np.ndarray:
-    """Scale (height, width) or (height, width, channels). Without `white`, the values tell it."""
+
+class Ranges(dict[str, Ends]):
+    """Black and white for each type of value. All the images of a run are read with the same."""
+
+    def widened(self, *others: Mapping[str, Ends]) -> 'Ranges':
+        """The narrowest ranges that hold these and the others."""
+        ranges = Ranges(self)
+        for kind, (black, white) in (item for other in others for item in other.items()):
+            low, high = ranges.get(kind, (black, white))
+            ranges[kind] = min(low, black), max(high, white)
+        return ranges
+
+    def ends(self, values: np.ndarray, name: str) -> Ends:
+        """For an image with these known values. A warning says when the range is assumed."""
+        own, kind = _guess_range(values), _kind(values)
+        black, white = self.get(kind, own)
+        if kind == 'float' and own == (0, 1) and white >= 255:  # These come from another source.
+            return own
+        if (black, white) != (0, 1 if kind == 'float' else 65535):
+            warn_once(
+                f'range of {kind}, {white if white in WHITES else "other"}, {black < 0}',
+                f'{name} does not state its range: {black:,.10g} is assumed to be black and '
+                f'{white:,.10g} white. If that is wrong, save it with 8 bits.',
+            )
+        elif white == 65535 and values.size and _has_hot_pixels(values):
+            warn_once(
+                'hot pixels',
+                f'{name} is nearly black, since its few bright values are assumed to count. If '
+                'they are hot pixels, save it with 8 bits.',
+            )
+        return black, white
+
+    def note(self, kind: str, ends: Ends) -> None:
+        """An image needs this range. Only a survey keeps that."""
+
+
+class Survey(Ranges):
+    """Read an image with this, and it holds the range that the image needs."""
+
+    def ends(self, values: np.ndarray, name: str) -> Ends:
+        ends = _guess_range(values)
+        if values.any():
+            self.note(_kind(values), ends)
+        return ends
+
+    def note(self, kind: str, ends: Ends) -> None:
+        self[kind] = float(ends[0]), float(ends[1])
+
+
+def _kind(values: np.ndarray) -> str:
+    return 'float' if values.dtype.kind == 'f' else values.dtype.name
+
+
+def to_bytes(values: np.ndarray, name: str, ranges: Ranges, white: float | None) -> np.ndarray:
+    """Scale (height, width) or (height, width, channels). `white` is what the file states."""
     black = 0.0
     known = values != NO_DATA
     if values.dtype.kind == 'f':
         known &= np.abs(values) < np.float32(1e30)  # False for NaN too.
     if white is None:
         coloured = values[..., :3] if values.ndim == 3 else values
-        coloured = coloured[known[..., :3] if values.ndim == 3 else known]
-        black, white = _guess_range(coloured)
-        if (black, white) != (0, 1 if values.dtype.kind == 'f' else 65535):
-            warn_once(
-                f'range of {values.dtype}, {white if white in WHITES else "other"}, {black < 0}',
-                f'{name} does not state its range: {black:,.10g} is assumed to be black and '
-                f'{white:,.10g} white. If that is wrong, save it with 8 bits.',
-            )
-        elif white == 65535 and coloured.size and _has_hot_pixels(coloured):
-            warn_once(
-                'hot pixels',
-                f'{name} is nearly black, since its few bright values are assumed to count. If '
-                'they are hot pixels, save it with 8 bits.',
-            )
+        black, white = ranges.ends(coloured[known[..., :3] if values.ndim == 3 else known], name)
     floats = np.where(known, values, 0).astype(np.float32)
     scaled = np.where(known, (floats - black) * (255 / (white - black)), 0)
     if values.ndim == 3 and values.shape[-1] == 4:  # Alpha may have a wider range than colour.

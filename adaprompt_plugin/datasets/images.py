@@ -18,13 +18,13 @@ from PIL import Image, ImageOps, ImageSequence, JpegImagePlugin, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from ..errors import UserError, first_line
-from ..notices import warn_once
-from .depth import to_bytes
-from .profiles import to_srgb
+from .depth import Ranges, Survey, to_bytes
+from .profiles import from_coded_colours, to_srgb
 from .salvage import JPEG, PNG, salvage
 
 pillow_heif.register_heif_opener()
 
+DECODING = 2  # Raise it when some picture is read as other pixels than before.
 MAX_PIXELS = 250_000_000
 DRAFT_MARGIN = 1.5  # JPEG's own reduction is coarse, so the usual resizing does the last part.
 BOMBS = (Image.DecompressionBombError, Image.DecompressionBombWarning)
@@ -51,15 +51,14 @@ def is_image_name(name: str) -> bool:
     return not name.startswith('.') and Path(name).suffix.lower() in _extensions()
 
 
-def warn_of_system_files(dataset: object, images: Iterable[object]) -> None:
+def refuse_system_files(images: Iterable[object]) -> None:
     """mmpretrain's data sets list their own files, and take thumbnails for images."""
     for path in (image for image in images if isinstance(image, str)):
         for folder in SYSTEM_FOLDERS.intersection(path.split(os.sep)):
-            warn_once(
-                f'{folder} in {getattr(dataset, "data_root", "")}',
-                f'{path} is scored, but {folder} holds thumbnails or copies. Move it away.',
+            raise UserError(
+                f'{path} would be scored, but {folder} holds thumbnails or copies. Move it away, '
+                'or use --dataset class_folders, which passes it over.'
             )
-            return
 
 
 def as_rgb_source(image: object, channel_order: str) -> Source:
@@ -79,21 +78,27 @@ def as_rgb_source(image: object, channel_order: str) -> Source:
     return image if channel_order == 'rgb' else _swap_red_and_blue(image)
 
 
-def read_image(source: Source, upright: bool = True, needed_side: int | None = None) -> Image.Image:
+def read_image(
+    source: Source,
+    upright: bool = True,
+    needed_side: int | None = None,
+    ranges: Ranges = Ranges(),
+) -> Image.Image:
     """`source` is a path, a file's bytes, a PIL image, or an RGB array.
 
     Without `upright`, orientation and colour profile are ignored, as in the benchmarks' own code.
     With `needed_side`, a JPEG is decoded at down to an eighth of its size, if that leaves enough.
+    Values of more than 8 bits are scaled by `ranges`, or else by the image's own range.
     """
     if isinstance(source, np.ndarray):
-        return _from_array(source)
+        return _from_array(source, ranges)
     name = f'an image of {len(source):,} bytes' if isinstance(source, bytes) else str(source)
     try:
         if isinstance(source, Image.Image):
-            return _render(source, 'An image', upright)
+            return _render(source, 'An image', upright, ranges)
         # By name, Pillow maps an uncompressed TIFF into memory and scrambles a turned one.
         with pillow_settings(), _opened(source) as file:
-            return _read_file(file, name, upright, needed_side)
+            return _read_file(file, name, upright, needed_side, ranges)
     except Exception as error:  # Each decoder has errors of its own.
         if isinstance(error, Image.UnidentifiedImageError):
             cause = 'it is not an image that Pillow opens, or it is damaged'
@@ -102,6 +107,40 @@ def read_image(source: Source, upright: bool = True, needed_side: int | None = N
         else:
             cause = getattr(error, 'strerror', None) or first_line(error)
         raise UserError(f'Cannot read {name}: {cause.rstrip(".")}.') from error
+
+
+def needed_range(source: Source) -> Ranges:
+    """The range of an image that has more than 8 bits. Other images are not decoded."""
+    survey = Survey()
+    with suppress(UserError):  # It is reported when the image's turn comes.
+        if _may_be_deep(source):
+            read_image(source, ranges=survey)
+    return Ranges(survey)
+
+
+def _may_be_deep(source: Source) -> bool:
+    if isinstance(source, np.ndarray):
+        return source.dtype != np.uint8
+    if isinstance(source, Image.Image):
+        return source.mode.startswith(('I', 'F'))
+    try:
+        with _opened(source) as file:
+            if file.read(4).startswith(JPEG):
+                return False
+            image = _main_page(Image.open(file))
+            return image.mode.startswith(('I', 'F')) or _has_deep_colour(image, _stored_as(image))
+    except Exception:  # The full reading mends some of what a plain one fails on.
+        return True
+
+
+def _stored_as(image: Image.Image) -> str:
+    """How the file holds the pixels. Loading forgets it."""
+    return str([tile[3] for tile in getattr(image, 'tile', [])[:1]])
+
+
+def _has_deep_colour(image: Image.Image, stored_as: str) -> bool:
+    deep = {'PNG': ';16', 'TIFF': ';16', 'PPM': '65535'}.get(image.format or '')
+    return bool(deep and deep in stored_as and image.mode != 'CMYK')
 
 
 def _opened(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
@@ -121,12 +160,14 @@ def _tensor_as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.permute(1, 2, 0).numpy()
 
 
-def _read_file(file: IO[bytes], name: str, upright: bool, needed_side: int | None) -> Image.Image:
+def _read_file(
+    file: IO[bytes], name: str, upright: bool, needed_side: int | None, ranges: Ranges
+) -> Image.Image:
     try:
         image = Image.open(file)
         if needed_side and isinstance(image, JpegImagePlugin.JpegImageFile):
             image.draft(None, (side := int(DRAFT_MARGIN * needed_side), side))
-        return _render(_main_page(image), name, upright, file)
+        return _render(_main_page(image), name, upright, ranges, file)
     except (*BOMBS, MemoryError):
         raise
     except Exception as error:
@@ -135,12 +176,12 @@ def _read_file(file: IO[bytes], name: str, upright: bool, needed_side: int | Non
         if start.startswith((JPEG, PNG)):
             file.seek(0)
             try:
-                return _render(salvage(file.read()), name, upright, file)
+                return _render(salvage(file.read()), name, upright, ranges, file)
             except (OSError, SyntaxError, IndexError, struct.error) as second:
                 raise OSError('it is truncated or damaged') from second
         unknown = isinstance(error, Image.UnidentifiedImageError)
         if unknown and start.startswith(tuple(TiffImagePlugin.PREFIXES)):
-            return _read_rare_tiff(file, name, upright)
+            return _read_rare_tiff(file, name, upright, ranges)
         raise
 
 
@@ -156,7 +197,7 @@ def _main_page(image: Image.Image) -> Image.Image:
     return image
 
 
-def _read_rare_tiff(file: IO[bytes], name: str, upright: bool) -> Image.Image:
+def _read_rare_tiff(file: IO[bytes], name: str, upright: bool, ranges: Ranges) -> Image.Image:
     """Such as floats in colour, or of 64 bits, for which Pillow has no mode."""
     tags = Image.Exif()
     file.seek(0)
@@ -164,23 +205,24 @@ def _read_rare_tiff(file: IO[bytes], name: str, upright: bool) -> Image.Image:
     if Tag.ImageWidth not in tags or Tag.ImageLength not in tags:
         raise OSError('it is truncated or damaged')
     _check_size(tags[Tag.ImageWidth], tags[Tag.ImageLength])
-    image = _from_values(_deep_values(file), name, tags)  # OpenCV has applied the orientation.
+    image = _from_values(_deep_values(file), name, tags, ranges)  # OpenCV has turned it upright.
     return _flatten(image, tags.get(Tag.InterColorProfile) if upright else None, name)
 
 
 def _render(
-    image: Image.Image, name: str, upright: bool, file: IO[bytes] | None = None
+    image: Image.Image, name: str, upright: bool, ranges: Ranges, file: IO[bytes] | None = None
 ) -> Image.Image:
     _check_size(*image.size)
-    stored_as = str([tile[3] for tile in getattr(image, 'tile', [])[:1]])  # Loading forgets it.
+    stored_as = _stored_as(image)
     image.load()
-    pixels = _eight_bits(image, stored_as, name, file)
+    pixels = _eight_bits(image, stored_as, name, ranges, file)
     if not upright:
         return _flatten(pixels, None, name)
-    colours = image.info.get('nclx_profile') or {}  # HEIF's alternative to an ICC profile.
-    if colours.get('color_primaries', 1) > 8 and not image.info.get('icc_profile'):
-        warn_once('gamut', f'{name} has wide-gamut colours and no ICC profile, so sRGB is assumed.')
-    pixels = _flatten(pixels, image.info.get('icc_profile'), name)
+    pixels = _flatten(pixels, profile := image.info.get('icc_profile'), name)
+    if not profile and (codes := image.info.get('nclx_profile')):  # HEIF's alternative to one.
+        pixels = from_coded_colours(
+            pixels, codes['color_primaries'], codes['transfer_characteristics']
+        )
     # Only the orientation is handed on, since Pillow fails on faults in any other tag.
     with suppress(Exception):
         pixels.getexif()[Tag.Orientation] = int(image.getexif()[Tag.Orientation])
@@ -189,26 +231,29 @@ def _render(
 
 
 def _eight_bits(
-    image: Image.Image, stored_as: str, name: str, file: IO[bytes] | None
+    image: Image.Image, stored_as: str, name: str, ranges: Ranges, file: IO[bytes] | None
 ) -> Image.Image:
     tags = getattr(image, 'tag_v2', {})
     clear = image.info.get('transparency')
     signed = tags.get(Tag.SampleFormat) == (2,)
-    deep = {'PNG': ';16', 'TIFF': ';16', 'PPM': '65535'}.get(image.format or '')
     if image.mode.startswith(('I', 'F')):  # Pillow's own conversion clips these at 255.
         values = np.asarray(image)
         if tags and image.mode == 'I':  # Pillow holds each of these as int32.
             bits = tags[Tag.BitsPerSample][0]
             values = values.astype(f'{"int" if signed else "uint"}{bits}')
-        image = _from_values(values, name, tags)
+        elif image.mode == 'I' and image.format == 'PPM':
+            values = values.astype(np.uint16)
+        image = _from_values(values, name, tags, ranges)
         if isinstance(clear, int):
             image.putalpha(Image.fromarray(values != clear))
     elif signed:
-        image = _from_values(np.asarray(image).view(np.int8).astype(np.int16), name, tags)
-    elif file and deep and deep in stored_as and image.mode != 'CMYK':
+        image = _from_values(np.asarray(image).view(np.int8).astype(np.int16), name, tags, ranges)
+    elif file and _has_deep_colour(image, stored_as):
         # Of 16-bit colour Pillow keeps the high byte, which is too little if 14 bits are used.
         if clear is not None or np.asarray(image)[..., :3].max() < 64:
-            image = _from_values(_deep_values(file), name, tags)
+            image = _from_values(_deep_values(file), name, tags, ranges)
+        else:
+            ranges.note('uint16', (0, 65535))
     elif image.format == 'PNG' and isinstance(clear, int) and image.mode == 'L':
         image = image.copy()  # Pillow scales greys of 2 and 4 bits, but not the transparent one.
         image.info['transparency'] *= {"['L;2']": 85, "['L;4']": 17}.get(stored_as, 1)
@@ -228,9 +273,12 @@ def _deep_values(file: IO[bytes]) -> np.ndarray:
     return _swap_red_and_blue(values)
 
 
-def _from_values(values: np.ndarray, name: str, tags: Mapping[int, Any]) -> Image.Image:
+def _from_values(
+    values: np.ndarray, name: str, tags: Mapping[int, Any], ranges: Ranges
+) -> Image.Image:
     if values.dtype != np.uint8:
-        values = to_bytes(values, name, 4095 if tags.get(Tag.BitsPerSample) == (12,) else None)
+        stated = 4095 if tags.get(Tag.BitsPerSample) == (12,) else None
+        values = to_bytes(values, name, ranges, stated)
         if tags.get(Tag.PhotometricInterpretation) == 0:  # White is zero.
             values = 255 - values
     return Image.fromarray(values)
@@ -272,11 +320,11 @@ def _check_array(array: np.ndarray) -> None:
         raise UserError(f'An array of {array.shape} is past the limit of {MAX_PIXELS:,} pixels.')
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def _from_array(array: np.ndarray, ranges: Ranges) -> Image.Image:
     _check_array(array)
     if array.ndim == 3 and array.shape[-1] == 1:
         array = array[..., 0]
-    return _flatten(_from_values(array, 'An array', {}), None, 'An array')
+    return _flatten(_from_values(array, 'An array', {}, ranges), None, 'An array')
 
 
 @contextmanager

@@ -48,10 +48,10 @@ class Samples:
             dataset = _parts(dataset)[part]
         return extra_steps(dataset)
 
-    def shelf(self, index: int, row: int) -> str:
-        """Under which name an image's features are stored: its domain's, or else its folder's."""
+    def shelf(self, index: int) -> str:
+        """Under which name an image's features are stored: its domain's, if it has one."""
         if self.dataset is None:
-            return os.path.dirname(os.path.abspath(self.domains[index].images[row]))
+            return 'files'
         kind, severity = type(self.dataset).__name__, getattr(self.dataset, 'severity', '')
         return f'{kind}/{severity}/{self.domains[index].name}'
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..backbones.weights import Weights
+from ..config import config_files
 from ..datasets import Domain
 from ..errors import UserError
 from ..files import file_digest
@@ -75,7 +76,8 @@ class RunDescription:
         named = 'name' in backbone and Weights.find(backbone['name'], backbone['pretrained'])
         paths = [*(named.local_files() if named else ()), backbone.get('checkpoint')]
         paths += [self.checkpoint, self.prompt_file]
-        return [('a file of the model', path) for path in paths]
+        configs = [('the config', path) for path in config_files()]
+        return [*(('a file of the model', path) for path in paths), *configs]
 
     def settings(self, loader: StreamLoader, checkpoint: str | None) -> Settings:
         """With what only the loaded weights and data can tell, as `results.json` has it."""

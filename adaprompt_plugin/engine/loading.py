@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..errors import UserError
 from ..files import store_root
 from ..log import warn
 from ..methods import Method
+from ..streams.catalog import Catalog
 from ..streams.loader import Batch, BatchLoader
 from ..streams.plan import Stream, plan_streams
 from ..streams.protocol import Protocol
@@ -32,27 +34,31 @@ def load_images(
     images: Sequence[Source],
     batch_size: int,
     seed: int,
+    catalog: Catalog,
     shuffle: bool = False,
     stored: bool = False,
 ) -> BatchLoader:
     """A user's own images, in the batches of a test. `sample_idx` is each one's place.
 
-    With `stored`, the features of files are kept and looked up, if the method allows that.
+    `catalog` has surveyed them. With `stored`, the features of files are kept and
+    looked up, if the method allows that.
     """
     domains = [Domain(WHOLE, images, np.full(len(images), -1), upright=True)]
     order, size = StreamSampler(None, shuffle, seed).order(domains), _images_in(batch_size, model)
     batches = [order[start : start + size] for start in range(0, len(order), size)]
     samples, store = Samples(domains), None
     if stored and not _obstacle_to_storing(model):
-        _choose_tower(model, samples, order, seed)
+        _choose_tower(model, samples, order, seed, catalog)
         store = _store_for(model)
-    return _batch_loader(model, samples, batches, seed, store=store)
+    return _batch_loader(model, samples, batches, seed, store=store, catalog=catalog)
 
 
-def _choose_tower(model: Method, samples: Samples, rows: np.ndarray, seed: int) -> None:
+def _choose_tower(
+    model: Method, samples: Samples, rows: np.ndarray, seed: int, catalog: Catalog
+) -> None:
     """Under `--fast` the first images decide on the tower, which the store and the record name."""
     if model.backbone.awaits_fast_tower:
-        reader = _reader(model, samples, seed)
+        reader = _reader(model, samples, seed, catalog=catalog)
         firsts = (reader[rows[i : i + CHECKED_IMAGES]] for i in range(0, len(rows), CHECKED_IMAGES))
         if batch := next((batch for batch in firsts if 'inputs' in batch), None):
             model.prepare(batch['inputs'].flatten(0, -4)[:: model.views])
@@ -72,9 +78,17 @@ def _obstacle_to_storing(model: Method, dataset: Any = None, collate: Any = None
         'data_preprocessor may change the images': (
             type(model.data_preprocessor) is not BaseDataPreprocessor
         ),
+        f'{name} has its own prepare': (
+            getattr(model.prepare, '__func__', None) is not Method.prepare
+        ),
         'a hook watches the image tower': model.backbone.watched,
     }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    first = next((reason for reason, applies in obstacles.items() if applies), None)
+    return first or model.backbone.obstacle_to_storing()
+
+
+def _is_jpeg(image: Source) -> bool:
+    return isinstance(image, str) and image.lower().endswith(('.jpg', '.jpeg'))
 
 
 def _images_in(batch_size: int, model: Method) -> int:
@@ -141,21 +155,31 @@ class StreamLoader:
     def __iter__(self) -> Generator[Batch, None, None]:
         left = [batch for stream in self.playing for batch in stream.batches()[stream.position :]]
         store = _store_for(self.model) if self.uses_store() else None
-        loader = _batch_loader(
-            self.model, self.samples, left, self.seed, collate=self.collate, store=store
-        )
+        reading = dict(collate=self.collate, store=store, catalog=self.catalog)
+        loader = _batch_loader(self.model, self.samples, left, self.seed, **reading)
         loader.options, loader.seconds = self.options, self.seconds
         return loader.__iter__()
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        """It has surveyed the run's files. JPEGs have 8 bits, and can wait for their turn."""
+        catalog, domains = Catalog(stored=self.store_features is not False), self.samples.domains
+        with_files = [n for n, d in enumerate(domains) if not isinstance(d.images, np.ndarray)]
+        rows = np.concatenate([stream.samples[:, :2] for stream in self.streams])
+        images = (domains[n].images[row] for n, row in rows[np.isin(rows[:, 0], with_files)])
+        catalog.survey([image for image in images if not _is_jpeg(image)])
+        return catalog
 
     def choose_tower(self) -> None:
         """By the run's first batch, so that every rank and a resumed run choose alike."""
         for stream in self.streams[:1]:
-            _choose_tower(self.model, self.samples, stream.batches()[0], self.seed)
+            _choose_tower(self.model, self.samples, stream.batches()[0], self.seed, self.catalog)
 
     def undecoded(self, rows: np.ndarray) -> Batch:
         """A batch that was played elsewhere, for those who are to score it."""
         batch = Batch(samples=rows, data_samples=self.samples.packed(rows))
-        batch.reader = BatchReader(self.samples, self.model.backbone.fit, seed=self.seed)
+        fit = self.model.backbone.fit
+        batch.reader = BatchReader(self.samples, fit, seed=self.seed, catalog=self.catalog)
         return batch
 
     def uses_store(self) -> bool:

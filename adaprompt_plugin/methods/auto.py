@@ -9,7 +9,6 @@ from torch import Tensor
 from ..errors import require_flags
 from ..functional import classmates, mean_text, membership
 from ..neighbours import distinct, last_copies
-from ..phrases import described
 from ..registry import MODELS
 from ..stages.chain import StageChain
 from ..templates import BROAD_TEMPLATES, TemplateContest
@@ -59,7 +58,7 @@ class Auto(Method):
 
     def start(self) -> None:
         from_file = self.prompts.untouched[0] if self.prompts.file else None
-        self.contest.set_classes(described(self.classes, self.class_phrases), from_file)
+        self.contest.set_classes(self.worded_classes, from_file)
         self.text = self.backbone.logit_scale * mean_text(self.prompts.untouched)
         self.template_weights: dict[str, float] = {}
 
@@ -93,7 +92,7 @@ class Auto(Method):
         self.choose_templates(pool)
         logits = chain.fit_whole(pool, self.classify(pool))
         self.updates += 1
-        return logits[order.argsort()][rows[: len(features)]]
+        return chain.overrule(features, logits[order.argsort()][rows[: len(features)]])
 
     def refit_stages(self) -> Tensor:
         if len(remembered := self.stage_chain.features):

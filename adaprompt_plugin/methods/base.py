@@ -10,18 +10,17 @@ from torch import Tensor, nn
 
 from ..backbones import Backbone
 from ..buffers import Buffer, Held
-from ..class_names import warn_of_names
 from ..errors import require_count
 from ..files import PathLike
 from ..functional import mean_text
-from ..phrases import Classes, Phrases, described, phrases_of
+from ..phrases import Classes, Phrases, described, phrases_of, warn_of_classes
 from ..prompts import PromptEnsemble
 from ..registry import MODELS, build
 from ..stages.chain import StageChain
 from . import state as states
 from . import teaching
 from .classifier import Classifier
-from .guard import explain_memory, guarded, require_classes
+from .guard import checked_inputs, explain_memory, guarded, require_classes
 from .model import Cfg, StreamModel
 from .tuning import TunedParameters
 
@@ -75,8 +74,10 @@ class Method(StreamModel):
         self.listed_stages = list(chain.named_stages()) if chain else []
         self.classes: Sequence[str] = ()
         self.class_phrases: Phrases = {}
+        self.worded_classes: Classes = ()  # As given, with the words that a file gave them.
         self.config_settings: Cfg | None = None  # If they are known. Saved state has them.
         self.updates = 0
+        self.value_ranges: dict[str, Any] = {}  # With which its deep images have been read.
         self._tuned = TunedParameters(self)
         self.loaded_state: dict[str, Any] | None = None
 
@@ -199,7 +200,8 @@ class Method(StreamModel):
                 self.prompts.set_classes(classes)
             self.classes = tuple(map(str, classes))  # NumPy's strings could not be saved.
             self.class_phrases = phrases_of(classes)
-            warn_of_names([name for name in self.classes if name not in self.class_phrases])
+            self.worded_classes = described(list(classes), self.class_phrases)
+            warn_of_classes(classes)
             self.loaded_state = None
             self.restart()
 
@@ -219,16 +221,29 @@ class Method(StreamModel):
             return logits[order.argsort()]
         return torch.cat([self.predict(batch) for batch in features.split(batch_size)])
 
-    def teach(self, features: Tensor, labels: Sequence[int] | Tensor) -> None:
-        """Learn from a user's class numbers, until `reset`. These images keep their labels."""
-        guarded(self, partial(teaching.teach, self, labels), features, learn=False)
+    def teach(
+        self, features: Tensor, labels: Sequence[int] | Tensor, fingerprints: Sequence[str] = ()
+    ) -> None:
+        """Learn from a user's class numbers, until `reset`. These features keep their labels.
 
-    def suggest(self, features: Tensor, count: int) -> Tensor:
+        With `fingerprints`, the labels belong to those pictures, and the caller applies them.
+        """
+        guarded(self, partial(teaching.teach, self, labels, fingerprints), features, learn=False)
+
+    def suggest(self, features: Tensor, count: int, fingerprints: Sequence[str] = ()) -> Tensor:
         """The rows that are most worth a label, the best first. It changes nothing."""
         require_count('count', count, least=0)
         if not len(features):
             return torch.empty(0, dtype=torch.long)
-        return guarded(self, partial(self._suggest, count), features, learn=False).cpu()
+        suggest = partial(self._suggest, count, fingerprints or [''] * len(features))
+        return guarded(self, suggest, features, learn=False).cpu()
+
+    def taught_labels(self, features: Tensor, fingerprints: Sequence[str]) -> Tensor:
+        """The class that each of these images was taught, or -1."""
+        lessons = self.stage_chain and self.stage_chain.lessons
+        if not (lessons and len(lessons.labels)):
+            return torch.full((len(features),), -1)
+        return lessons.labels_of(checked_inputs(self, features), fingerprints).cpu()
 
     def predict(self, features: Tensor) -> Tensor:
         """Logits without adapting."""
@@ -254,7 +269,7 @@ class Method(StreamModel):
         require_classes(self)
         if not keep_parameters:
             self.rewind_parameters()
-        self.updates = 0
+        self.updates, self.value_ranges = 0, {}
         self.start()
         if self.stage_chain:
             self.stage_chain.start(self.backbone.logit_scale * self.prompts.untouched.mean(dim=0))
@@ -277,13 +292,13 @@ class Method(StreamModel):
         states.recall_state(self, state)
         self.updates = state['updates']
 
-    def _suggest(self, count: int, inputs: Tensor) -> Tensor:
+    def _suggest(self, count: int, fingerprints: Sequence[str], inputs: Tensor) -> Tensor:
         state, features = self.get_state(), self.plain_view(inputs)
         logits = self.fit(inputs) if self.fits_at_once else self._predict(inputs)
         text_logits = self.text_logits(features)
         self.set_state(state)
-        taught = self.stage_chain.taught_features if self.stage_chain else features[:0]
-        return teaching.most_worth_a_label(features, text_logits, logits, taught, count)
+        known = self.taught_labels(inputs, fingerprints).to(features.device) >= 0
+        return teaching.most_worth_a_label(features, text_logits, logits, known, count)
 
     def _fits_sparingly(self) -> bool:
         return self.backbone.fast
@@ -314,7 +329,7 @@ class Method(StreamModel):
         self._tuned.named = {name: self.get_parameter(name) for name in self._tuned.named}
         if state and self.backbone.device != device:
             with self._tuned.untouched():
-                self.prompts.set_classes(described(self.classes, self.class_phrases))
+                self.prompts.set_classes(self.worded_classes)
             self.restart()
             self.set_state(state)
         return self

@@ -1,13 +1,17 @@
 """What a method has learnt, as tensors and plain values, and as a file."""
 
+import os
+from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from ..errors import UserError, abridge
 from ..files import PathLike, read_tensors, write_tensors
 from ..log import warn
+from ..phrases import described, with_saved_words, wordings
 from ..remembering import capture, recall, remember
 from .guard import require_classes
 
@@ -18,6 +22,7 @@ KIND, FORMAT = 'adapted state', 2
 def state_of(model: Any) -> dict[str, Any]:
     require_classes(model)
     state = dict(parameters=capture(model.tuned_parameters()), remembered=remember(model))
+    state['value_ranges'] = dict(model.value_ranges)
     stages = dict(stages=model.stage_chain.state_dict(), format=2) if model.stage_chain else {}
     return {**state, 'updates': model.updates, 'format': model.state_format, **stages}
 
@@ -26,6 +31,7 @@ def recall_state(model: Any, state: dict[str, Any]) -> None:
     """All but the parameters, which a reset may keep."""
     state = model.upgrade_state(state)
     recall(model, state['remembered'])
+    model.value_ranges = dict(state.get('value_ranges', {}))
     if model.stage_chain:
         model.stage_chain.load_state_dict(state['stages'])
 
@@ -34,12 +40,12 @@ def write_state(path: PathLike, model: Any) -> None:
     if not _finite(state := model.get_state()):
         name = type(model).__name__
         raise UserError(f'{name} has diverged, so {path} is not written. Check its options.')
+    refuse_losing_labels(path, model)
     version = FORMAT if model.class_phrases else state.get('format', 1)
     about = dict(kind=KIND, format=version, settings=model.config_settings, **_owner(model))
+    about['words'] = wordings(model.worded_classes)
     if file := _prompt_file(model):
         about['prompt_source'] = file.source
-    if model.backbone.fast:
-        about['fast'] = True
     write_tensors(path, dict(about, state=state))
 
 
@@ -48,6 +54,9 @@ def load_state(path: PathLike, model: Any) -> None:
     check_owner(path, saved := read_state(path), _owner(model))
     if saved['state']['parameters'].keys() != model.tuned_parameters().keys():
         raise UserError(f'{path} and this model tune different parameters. Use the same options.')
+    worded = described(with_saved_words(list(model.worded_classes), saved), model.class_phrases)
+    if wordings(worded) != wordings(model.worded_classes):
+        model.set_classes(worded)
     try:
         model.loaded_state = saved['state']
         if saved['classes'] != list(model.classes):
@@ -57,12 +66,6 @@ def load_state(path: PathLike, model: Any) -> None:
         model.loaded_state = None
         model.restart()
         raise UserError(f'{path} was adapted with other options. Use the same ones.') from error
-    taught = model.stage_chain and len(model.stage_chain.taught_features)
-    if taught and saved.get('fast', False) != model.backbone.fast:
-        warn(
-            f'{path} was taught {"without" if model.backbone.fast else "with"} --fast. Its lessons '
-            'hold, but its taught images are not recognised. Use the same flag, or teach again.'
-        )
 
 
 @torch.no_grad()
@@ -75,13 +78,15 @@ def _with_added_classes(path: PathLike, saved: dict[str, Any], model: Any) -> di
     if not (chain or old['parameters']) and model.cumulative:
         raise UserError(f'No class can be added to {path}. Adapt anew, or use the method auto.')
     model.set_state(dict(model.get_state(), parameters=old['parameters']))
+    model.value_ranges = old.get('value_ranges', {})
     if chain:
         chain.features = old['stages']['features'].to(model.backbone.device)
         if chain.lessons:
             taught = old['stages']['stages']['TaughtLabels']
             numbers = torch.tensor([model.classes.index(name) for name in saved['classes']])
             lessons = taught['features'], numbers[taught['labels']]
-            chain.lessons.add(*(part.to(model.backbone.device) for part in lessons))
+            features, labels = (part.to(model.backbone.device) for part in lessons)
+            chain.lessons.add(features, labels, taught['fingerprints'])
         if len(chain.features) + len(chain.taught_features):
             model.refit_stages()
     added = abridge(repr(name) for name in model.classes if name not in saved['classes'])
@@ -93,7 +98,38 @@ def read_state(path: PathLike) -> dict[str, Any]:
     saved = read_tensors(path, KIND, FORMAT)
     if not _finite(saved['state']):
         raise UserError(f'{path} holds values that are not finite. Use another state.')
+    if taught := _lessons_in(saved):  # Older state knows its taught images by their features.
+        taught.setdefault('fingerprints', [''] * len(taught['labels']))
     return saved
+
+
+def taught_in(path: PathLike) -> dict[str, Any] | None:
+    """The `features`, `labels` and `fingerprints` that a saved state was taught, if any."""
+    taught = _lessons_in(read_state(path))
+    return taught if taught and len(taught['labels']) else None
+
+
+def _lessons_in(saved: dict[str, Any]) -> dict[str, Any] | None:
+    return saved['state'].get('stages', {}).get('stages', {}).get('TaughtLabels')
+
+
+def refuse_losing_labels(path: PathLike, model: Any) -> None:
+    """A state may replace a taught one only if it has a label for each of the same images."""
+    old = None
+    with suppress(UserError):  # Nothing can be had from a damaged file.
+        old = taught_in(path) if os.path.isfile(path) else None
+    if not old:
+        return
+    lessons, lost = model.stage_chain and model.stage_chain.lessons, len(old['labels'])
+    if lessons:
+        # Another model's features equal none of ours, so only the fingerprints can match.
+        features = F.pad(old['features'], (0, model.backbone.dim - old['features'].shape[1]))
+        lost = int((lessons.labels_of(features, old['fingerprints']) < 0).sum())
+    if lost:
+        raise UserError(
+            f'{path} holds taught labels that would be lost ({lost:,}). Load it first, as with '
+            '--load-state, or save under another name.'
+        )
 
 
 def _finite(state: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A user's labels: taking them, and choosing the images that are most worth one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..likeness import LABEL_NOISE, kernel, places
-from ..neighbours import copies_among, last_copies
+from ..neighbours import last_copies
 from ..stages.chain import StageChain
 
 CANDIDATES = 3000  # Of a larger set, a random sample: each choice takes their number squared.
@@ -26,7 +27,7 @@ def require_teachable(model: Any) -> StageChain:
     return chain
 
 
-def teach(model: Any, labels: Any, features: Tensor) -> Tensor:
+def teach(model: Any, labels: Any, fingerprints: Sequence[str], features: Tensor) -> Tensor:
     chain, classes = require_teachable(model), len(model.classes)
     try:
         labels = torch.as_tensor(labels, device=features.device)
@@ -42,17 +43,20 @@ def teach(model: Any, labels: Any, features: Tensor) -> Tensor:
             f'Give one class number from 0 to {classes - 1} for each of the {len(features)} images.'
         )
     assert chain.lessons
-    chain.lessons.add(features, labels.long())
+    chain.lessons.add(features, labels.long(), fingerprints or [''] * len(features))
     model.updates += 1
     return model.refit_stages()
 
 
 def most_worth_a_label(
-    features: Tensor, text_logits: Tensor, logits: Tensor, taught: Tensor, count: int
+    features: Tensor, text_logits: Tensor, logits: Tensor, known: Tensor, count: int
 ) -> Tensor:
-    """Rows, each the one whose label would most lower the variance of the doubtful images."""
+    """Rows, each the one whose label would most lower the variance of the doubtful images.
+
+    `known` says which of the images have been taught.
+    """
     rows = torch.arange(len(features), device=features.device)
-    known, unique = copies_among(features, taught) >= 0, last_copies(features) == rows
+    unique = last_copies(features) == rows
     doubt = 1 - (logits / 2).softmax(dim=-1).square().sum(dim=-1)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
     candidates = order[(unique & ~known)[order]][:CANDIDATES]

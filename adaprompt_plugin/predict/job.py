@@ -1,6 +1,6 @@
 """What `adaprompt predict` was asked for, and every check that needs no weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
@@ -12,19 +12,24 @@ from ..methods.state import read_state
 from ..methods.strangers import FEWEST_IMAGES
 from ..methods.teaching import cannot_be_taught
 from ..phrases import Classes
+from ..privacy import Privacy
 from ..registry import STAGES
 from ..stages import TaughtLabels
+from ..streams.catalog import Catalog
 from .class_folders import classes_from_folders, labels_from_folders
-from .classes import check_names, read_classes
+from .classes import check_names, class_numbers, read_classes
 from .export import check_export
 from .inputs import Inputs
+from .irreplaceable import refuse_replacing
 from .label_studio import check_tasks, interface_path
+from .label_tables import read_label_rows
+from .matching import Matcher, labels_nothing
 from .model_spec import ModelSpec, specify_model
 from .pictures import Gallery
 from .review.page import check_page
-from .taught import Taught, read_taught
+from .taught import Taught, taught_by
 from .tree import check_tree
-from .true_labels import Labels, read_labels
+from .true_labels import UNLABELLED, Labels, class_reader, labels_of
 from .writing import check_output
 
 ROW_OVERHEAD = 12  # Bytes of a row for each class in it, beside the name.
@@ -79,13 +84,15 @@ class Job:
 @dataclass(frozen=True)
 class Plan:
     inputs: Inputs
+    catalog: Catalog
     labels: Labels | None
     taught: Taught
     spec: ModelSpec
     gallery: Gallery | None
+    privacy: Privacy
 
 
-def make_plan(job: Job) -> Plan:
+def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
     require_count('--top-k', job.top_k)
     if job.workers is not None:
         require_count('--workers', job.workers, least=0)
@@ -98,20 +105,32 @@ def make_plan(job: Job) -> Plan:
     )
     inputs = Inputs(job.images)
     classes = list(described := _classes(job, inputs))
-    labels = None
-    if job.class_folders:
-        labels = labels_from_folders(inputs, classes)
-    elif job.labels:
-        labels = read_labels(job.labels, inputs.paths, classes)
+    numbers = class_numbers(job.classes_file) if job.classes_file else {}
+    labels = labels_from_folders(inputs, classes, numbers) if job.class_folders else None
+    rows = {table: read_label_rows(table) for table in (job.labels, job.teach) if table}
+    spec = specify_model(job.method, described, state=job.load_state, **job.model_options)
+    _check_outputs(job, inputs.paths, spec)
+
+    # Reading every file may take long, so all that can be checked without it has been.
+    privacy, catalog = Privacy([*inputs.paths, job.load_state]), Catalog(stored=not job.no_store)
+    with privacy.applied():
+        catalog.survey(inputs.paths, tell)
+        matches = {t: Matcher(t, inputs.paths, catalog).match(own) for t, own in rows.items()}
+    class_of = class_reader(classes, numbers)
+    if job.labels:
+        labels = labels_of(matches[job.labels], len(inputs.paths), class_of)
+        if (labels.values == UNLABELLED).all():
+            raise labels_nothing(job.labels, matches[job.labels], inputs.paths)
     taught = Taught.nothing(len(inputs.paths))
     if job.teach:
-        taught = read_taught(job.teach, inputs.paths, classes)
-    spec = specify_model(job.method, described, state=job.load_state, **job.model_options)
-
+        fingerprints = list(map(catalog.fingerprint, inputs.paths))
+        taught = taught_by(matches[job.teach], fingerprints, class_of)
+        privacy.add(elsewhere := [row.path for row in taught.elsewhere])
+        catalog.survey(elsewhere, tell)
     _check_method(job, spec, taught, len(inputs.paths))
-    _check_outputs(job, inputs.paths, spec)
-    gallery = Gallery(job.show_dir, classes) if job.show_dir else None
-    return Plan(inputs, labels, taught, spec, gallery)
+    with privacy.applied():
+        gallery = Gallery(job.show_dir, classes) if job.show_dir else None
+    return Plan(inputs, catalog, labels, taught, spec, gallery, privacy)
 
 
 def _classes(job: Job, inputs: Inputs) -> Classes:
@@ -141,6 +160,7 @@ def _check_outputs(job: Job, images: Sequence[str], spec: ModelSpec) -> None:
     refuse_overwriting(
         job.outputs, chain(spec.description.input_files(), zip(repeat('IMAGES'), images))
     )
+    refuse_replacing(job.outputs)
     longest = max(map(len, spec.classes)) + ROW_OVERHEAD
     check_output(job.out, sum(map(len, images)) + len(images) * longest * min(job.top_k, 5))
     for path in filter(None, (job.report, job.save_state)):
@@ -150,7 +170,7 @@ def _check_outputs(job: Job, images: Sequence[str], spec: ModelSpec) -> None:
     if job.review:
         check_page(job.review, len(images))
     if job.label_studio:
-        check_tasks(job.label_studio)
+        check_tasks(job.label_studio, spec.classes)
     if job.sort_into:
         others = [path for flag, path in job.outputs.items() if flag != '--sort-into']
         check_tree(job.sort_into, [*job.images, *images], others)

@@ -9,9 +9,11 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ..datasets.images import Source, read_image
+from ..datasets.images import Source
 from ..files import PathLike, replacing, require_writable
 from ..log import warn
+from ..privacy import allowed_bits
+from ..streams.catalog import Catalog
 
 SIDE, MARGIN, TEXT_SIZE, LINE_HEIGHT, SCORE_WIDTH = 384, 8, 18, 26, 62
 MOST_LINES = 5
@@ -23,10 +25,14 @@ class Gallery:
 
     def __init__(self, folder: PathLike, classes: Sequence[str]) -> None:
         self.folder, self.classes = Path(folder), classes
+        with suppress(OSError):  # The check below says why.
+            self.folder.mkdir(allowed_bits(self.folder.resolve()), parents=True)
         require_writable(self.folder / 'picture.png')
 
-    def draw(self, number: int, source: Source, ranking: Sequence[tuple[int, float]]) -> None:
-        image = ImageOps.contain(read_image(source), (SIDE, SIDE))
+    def draw(
+        self, number: int, source: Source, catalog: Catalog, ranking: Sequence[tuple[int, float]]
+    ) -> None:
+        image = ImageOps.contain(catalog.read(source), (SIDE, SIDE))
         lines = ranking[:MOST_LINES]
         height = image.height + len(lines) * LINE_HEIGHT + 2 * MARGIN
         picture = Image.new('RGB', (SIDE, height), 'white')

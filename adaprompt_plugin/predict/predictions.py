@@ -5,13 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from mmpretrain.structures import DataSample
+from PIL import Image
+
+from ..streams.catalog import Catalog
 
 
 class Predictions:
     """Row i belongs to `paths[i]`, and means something once `done[i]` is set."""
 
-    def __init__(self, paths: Sequence[str], classes: Sequence[str], top_k: int) -> None:
-        self.paths, self.classes = paths, classes
+    def __init__(
+        self,
+        paths: Sequence[str],
+        classes: Sequence[str],
+        top_k: int,
+        catalog: Catalog | None = None,
+    ) -> None:
+        self.paths, self.classes, self.catalog = paths, classes, catalog or Catalog()
+        self.fingerprints = list(map(self.catalog.fingerprint, paths))
         self.top_k = min(top_k, len(classes))
         self.labels = np.zeros((len(paths), self.top_k), np.int32)
         self.confidences = np.zeros((len(paths), self.top_k), np.float32)
@@ -45,6 +55,10 @@ class Predictions:
             extras['rejected'] = bool(self.rejected[row])
             extras['belonging'] = round(float(self.belonging[row]), 4)
         return extras
+
+    def picture(self, row: int) -> Image.Image:
+        """As the model saw it, before resizing."""
+        return self.catalog.read(self.paths[row])
 
     def rows(self) -> list[int]:
         return np.flatnonzero(self.done).tolist()

@@ -89,7 +89,7 @@ class StageChain:
             logits = self.classify(self.features[-len(logits) :], logits)
         for stage in self.stages:
             logits = stage.follow(logits, fitted)
-        return logits.log_softmax(dim=-1)
+        return self.overrule(self.features[-len(logits) :], logits.log_softmax(dim=-1))
 
     def refit(self, rescore: Callable[[Tensor], Tensor]) -> Tensor:
         """Fit the images in memory, behind the taught ones that are not among them."""
@@ -115,7 +115,10 @@ class StageChain:
     def classify(self, features: Tensor, logits: Tensor) -> Tensor:
         for stage in self.stages:
             logits = stage.classify(features, logits)
-        return logits.log_softmax(dim=-1)
+        return self.overrule(features, logits.log_softmax(dim=-1))
+
+    def overrule(self, features: Tensor, logits: Tensor) -> Tensor:
+        return self.lessons.overrule(features, logits) if self.lessons else logits
 
     def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor] | None:
         linear: tuple[Tensor, Tensor] | None = weight, bias

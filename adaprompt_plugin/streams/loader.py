@@ -74,6 +74,7 @@ class BatchLoader:
         finally:
             if self.reader.store:
                 self.reader.store.flush()
+                self.reader.catalog.save()
 
     def _read(self) -> Generator[dict[str, Any], None, None]:
         on_gpu = self.device.type == 'cuda'
@@ -135,6 +136,7 @@ class BatchLoader:
             if not (self.on_unreadable and isinstance(error, Unreadable)):
                 raise error
             self.on_unreadable(str(error))
+        self.reader.catalog.unsaved += read.pop('examined')
         stored, places = read.pop('stored'), read.pop('places', None)
         if self.reader.store and places:
             self.reader.store.add(places, read['features'].cpu().numpy())

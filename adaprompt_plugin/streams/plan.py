@@ -20,6 +20,7 @@ class Stream:
     state: dict[str, Any] | None = None  # The method's, at `position`.
     peak_memory: int = 0
     stored_images: int = 0
+    loading_seconds: float | None = 0  # To read and encode. Older snapshots do not tell.
 
     @property
     def finished(self) -> bool:

@@ -4,18 +4,19 @@ import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ..datasets.images import pillow_settings, read_image
+from ..datasets.images import pillow_settings
 from ..datasets.samples import Samples, pack, run_steps
 from ..errors import UserError
 from .augmentation import random_views
+from .catalog import Catalog
 from .store import FeatureStore, Place, image_key
 
 MAX_ASPECT = 200  # Resizing a thinner strip to the model's height could fill the memory.
@@ -44,6 +45,7 @@ class BatchReader:
     collate: Callable[[list[dict[str, Any]]], Any] | None = None
     store: FeatureStore | None = None
     needed_side: int | None = None  # Under `--fast`: JPEGs are decoded smaller, several at once.
+    catalog: Catalog = field(default_factory=Catalog)
 
     def __getitem__(self, rows: np.ndarray) -> dict[str, Any]:
         readable, pixels, places, errors = [], [], [], []
@@ -62,6 +64,8 @@ class BatchReader:
             readable.append(position)
             samples.append(sample)
         batch = dict(data_samples=samples, samples=rows[readable], stored=stored, errors=errors)
+        # A worker's catalog is a copy, so the main process saves what it has learnt.
+        batch['examined'], self.catalog.unsaved = self.catalog.unsaved, []
         if pixels:
             batch.update(inputs=torch.from_numpy(np.stack(pixels)).movedim(-1, -3), places=places)
         return self._collated(batch, self.collate) if self.collate and pixels else batch
@@ -88,12 +92,11 @@ class BatchReader:
             return error
 
     def _place(self, index: int, row: int) -> Place | None:
-        if self.store:
-            domain = self.samples.domains[index]
-            with suppress(OSError):  # Reading the image will report it.
-                key = image_key(domain.images[row], domain.upright)
-                return self.samples.shelf(index, row), key
-        return None
+        domain = self.samples.domains[index]
+        if not self.store or not (fingerprint := self.catalog.fingerprint(domain.images[row])):
+            return None
+        key = image_key(fingerprint, domain.upright, self.catalog.scaling(domain.images[row]))
+        return self.samples.shelf(index), key
 
     def _pixels(self, sample: dict[str, Any], index: int, row: int) -> np.ndarray:
         """(height, width, 3), or (views, height, width, 3) with the plain view first."""
@@ -101,7 +104,7 @@ class BatchReader:
         only_resized = self.views == 1 and not steps
         try:
             needed_side = self.needed_side if only_resized else None
-            image = read_image(domain.images[row], domain.upright, needed_side)
+            image = self.catalog.read(domain.images[row], domain.upright, needed_side)
         except UserError as error:
             raise Unreadable(str(error)) from error
         if max(image.size) > MAX_ASPECT * min(image.size):

@@ -3,37 +3,71 @@ const $ = id => document.getElementById(id);
 const data = JSON.parse($('data').textContent);
 const pictures = [...document.getElementsByClassName('picture')];
 const NONE = -1, CARD_WIDTH = 156, NARROW_CARD_WIDTH = 112, CAPTION = 40, GAP = 8;
-const STORED = `adaprompt-review-1-${data.key}`;
+const ANSWERS = 'adaprompt-review-2-answers', STEPS = 'adaprompt-review-2-steps';
 const number = value => value.toLocaleString('en');
+const everyImage = data.paths.map((_, image) => image);
 
 // The user's labels, with the steps that made them.
+//
+// The browser keeps each answer under its picture's fingerprint, as [class, taught class], so any
+// later page of that picture finds it. It holds until the run is taught something else.
 
-const work = {labels: [...data.given], steps: [], saved: true};
+const work = {labels: [...data.given], steps: [], downloaded: false};
+const nameOf = label => data.classes[label] ?? null;
+const numbers = new Map([[null, NONE], ...data.classes.map((name, label) => [name, label])]);
+const keyOf = image => data.fingerprints[image].slice(0, 16);
+const isOurs = ([name, taught]) => numbers.has(name ?? taught);  // Others belong to other tasks.
+const copies = new Map(everyImage.map(image => [keyOf(image), []]));
+for (const image of everyImage) copies.get(keyOf(image)).push(image);
 let remembers = true;
-try {
-  Object.assign(work, JSON.parse(localStorage.getItem(STORED)));
-} catch {
-  remembers = false;
+
+function stored(key) {
+  try {
+    return JSON.parse(localStorage.getItem(key)) ?? {};
+  } catch {
+    remembers = false;
+    return {};
+  }
 }
 
-function keep() {
+function recall() {
+  const answers = stored(ANSWERS), last = stored(STEPS);
+  work.labels = data.given.map((given, image) => {
+    const [name, taught] = answers[keyOf(image)]?.findLast(isOurs) ?? [];
+    const holds = name !== undefined && (given === NONE || taught === nameOf(given));
+    return holds ? numbers.get(name) : given;
+  });
+  work.steps = last.key === data.key ? last.steps : [];
+}
+
+function keep(images) {
+  const answers = stored(ANSWERS);
+  for (const image of images) {
+    const own = (answers[keyOf(image)] ?? []).filter(answer => !isOurs(answer));
+    if (isUnsaved(image)) own.push([nameOf(work.labels[image]), nameOf(data.given[image])]);
+    answers[keyOf(image)] = own.length ? own : undefined;
+  }
   try {
-    localStorage.setItem(STORED, JSON.stringify({...work, steps: work.steps.slice(-5)}));
+    localStorage.setItem(ANSWERS, JSON.stringify(answers));
+    localStorage.setItem(STEPS, JSON.stringify({key: data.key, steps: work.steps.slice(-5)}));
   } catch {
     remembers = false;
   }
+  work.downloaded = false;
   showAll();
 }
 
 function decide(labelOf) {
-  const images = selected.size ? [...selected] : view.images.slice(cursor, cursor + 1);
-  if (!images.length) return;
+  const chosen = selected.size ? [...selected] : view.images.slice(cursor, cursor + 1);
+  if (!chosen.length) return;
+  // A label belongs to a picture, so its copies get it too.
+  const labels = new Map(chosen.map(image => [keyOf(image), labelOf(image)]));
+  const images = [...labels.keys()].flatMap(key => copies.get(key));
   work.steps.push(images.map(image => [image, work.labels[image]]));
-  for (const image of images) work.labels[image] = labelOf(image);
+  for (const image of images) work.labels[image] = labels.get(keyOf(image));
   if (!selected.size) moveTo(cursor + 1);
   selected.clear();
-  work.saved = false;
-  keep();
+  keep(images);
 }
 
 function undo() {
@@ -41,32 +75,31 @@ function undo() {
   if (!step) return;
   for (const [image, label] of step) work.labels[image] = label;
   if (view.images.includes(step[0][0])) moveTo(view.images.indexOf(step[0][0]));
-  work.saved = false;
-  keep();
+  keep(step.map(([image]) => image));
 }
 
 function save() {
   // With the apostrophe, a spreadsheet does not run the cell as a formula.
   const cell = text => `"${text.replace(/^[=+\-@\t\r]/, "'$&").replaceAll('"', '""')}"`;
-  const line = (path, name, order = '') => `${cell(path)},${cell(name)},${order}\r\n`;
+  const line = (path, name, order, fingerprint) => `${cell(path)},${cell(name)},${order ?? ''},${fingerprint}\r\n`;
   const orders = new Map(data.sample.map((image, place) => [image, place + 1]));
   const lines = [
-    'path,label,sample_order\r\n',
+    'path,label,sample_order,sha256\r\n',
     ...data.carried.map(cells => line(...cells)),
-    ...everyImage.filter(isDecided).map(i => line(data.paths[i], data.classes[work.labels[i]], orders.get(i))),
+    ...everyImage.filter(isDecided).map(i => line(data.paths[i], data.classes[work.labels[i]], orders.get(i), data.fingerprints[i])),
   ];
   const href = URL.createObjectURL(new Blob(lines, {type: 'text/csv'}));
   element('a', {href, download: 'labels.csv'}).click();
-  work.saved = true;
-  keep();
+  work.downloaded = true;  // A page cannot tell whether the browser has saved the file.
+  showAll();
 }
 
 const isDecided = image => work.labels[image] !== NONE;
+const isUnsaved = image => work.labels[image] !== data.given[image];
 const shownLabel = image => (isDecided(image) ? work.labels[image] : data.labels[image]);
 
 // The groups. An image stays in its place when it is relabelled, so that nothing jumps.
 
-const everyImage = data.paths.map((_, image) => image);
 const doubtfulFirst = [...everyImage].sort((a, b) => data.percents[a] - data.percents[b]);
 const byClass = data.classes.map(name => ({name, images: [], advice: `Predicted as “${name}”, the most doubtful first.`}));
 for (const image of doubtfulFirst) byClass[data.labels[image]].images.push(image);
@@ -151,7 +184,10 @@ function caption(card, place) {
 
 function showAll() {
   const decided = everyImage.filter(isDecided).length;
-  const warning = work.saved ? '' : remembers ? ', not yet saved' : '. Save before you leave: this browser keeps nothing';
+  const warning =
+    !everyImage.some(isUnsaved) ? ''
+    : work.downloaded ? '. Check that labels.csv is among your downloads'
+    : remembers ? ', not yet saved' : '. Save before you leave: this browser keeps nothing';
   $('status').textContent = `${number(decided)} of ${number(everyImage.length)} labelled${warning}`;
   for (const each of views) {
     const done = each.images.filter(isDecided).length;
@@ -252,10 +288,16 @@ for (const each of views) {
   $('views').append(each.button);
 }
 $('grid').onscroll = onresize = showCards;
+// A private window forgets its storage, and a download may fail. The page can notice neither.
 onbeforeunload = event => {
-  if (!work.saved && !remembers) event.preventDefault();
+  if (everyImage.some(isUnsaved)) event.preventDefault();
 };
 // Another tab of this page has changed the work.
-onstorage = ({key, newValue}) => key === STORED && Object.assign(work, JSON.parse(newValue)) && showAll();
+onstorage = ({key}) => {
+  if (!remembers || ![ANSWERS, STEPS].includes(key)) return;
+  recall();
+  showAll();
+};
+recall();
 openView(views[history.state] ?? views[0]);
 $('grid').focus();

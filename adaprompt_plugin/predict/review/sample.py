@@ -1,0 +1,27 @@
+"""The random sample of a review, whose labels tell the accuracy."""
+
+from pathlib import Path
+
+from more_itertools import unique_everseen
+
+from ...files import digest
+from ..predictions import Predictions
+from ..taught import Taught
+
+SAMPLE = 100  # Of a small folder, a fifth.
+
+
+def random_sample(predictions: Predictions, taught: Taught) -> list[int]:
+    """In the order of their fingerprints, so that the next page asks for the same pictures."""
+    content = predictions.fingerprints.__getitem__
+    rows = sorted(set(predictions.rows()).difference(taught.lessons))
+    ordered = sorted(unique_everseen(rows, content), key=content)
+    if (checked := taught.sample) != ordered[: len(checked)]:
+        # A sample that an earlier release drew goes on in its own order.
+        by_name = sorted(rows, key=lambda row: _lot(Path(predictions.paths[row])))
+        ordered = by_name if checked == by_name[: len(checked)] else ordered
+    return ordered[: min(SAMPLE, int(predictions.done.sum()) // 5)]
+
+
+def _lot(path: Path) -> str:
+    return digest([path.resolve().parts[-2:], path.stat().st_size if path.exists() else 0])
