@@ -63,7 +63,7 @@ setup(
     extras_require=dict(
         demo=['scikit-learn>=1.4.2'],
         hf=['transformers>=4.57.1'],
-        onnx=['onnxscript>=0.5'],
+        onnx=['onnxscript>=0.7.2'],
         test=[
             'hypothesis',
             'markdown-it-py',

@@ -72,10 +72,11 @@ def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str]) -> 
                 dynamo=True,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except Exception as error:  # onnxscript's own errors pass through torch as they are.
         cause = first_line(error.__cause__ or error)
         raise UserError(
-            f'torch cannot write this tower as ONNX ({cause}). Use .safetensors.'
+            f'torch cannot write this tower as ONNX ({cause}). Try pip install -U onnxscript, or '
+            'use .safetensors.'
         ) from error
     assert program
     graph = program.model.graph
