@@ -12,7 +12,7 @@ from adaprompt_plugin.experiments.sweeps import local
 
 # The libraries are imported first, since each has its own way on the real system.
 AS_ON_WINDOWS = """
-import ctypes, importlib, os, pkgutil, signal, sys, types
+import ctypes, importlib, os, pkgutil, platform, signal, sys, types
 import filelock, matplotlib.figure, mmpretrain.models, open_clip, pandas, scipy.stats, submitit
 
 def no_library(name, *args, load=ctypes.CDLL, **kwargs):
@@ -25,11 +25,12 @@ memory = types.SimpleNamespace(memory_info=lambda: types.SimpleNamespace(peak_ws
 sys.modules.update(dict.fromkeys(['fcntl', 'grp', 'pwd', 'resource']))
 del signal.SIGHUP, signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2
 del os.chown, os.fchmod, os.fork, os.getegid, os.geteuid, os.getuid, os.sched_getaffinity
-platform, sys.platform = sys.platform, 'win32'
+platform.system = lambda: 'Windows'
+real, sys.platform = sys.platform, 'win32'
 import adaprompt_plugin
 for module in pkgutil.walk_packages(adaprompt_plugin.__path__, 'adaprompt_plugin.'):
     importlib.import_module(module.name)
-sys.platform = platform
+sys.platform = real
 for name, module in list(sys.modules.items()):
     if name.startswith('adaprompt_') and hasattr(module, 'sys'):
         module.sys = types.SimpleNamespace(**dict(vars(sys), platform='win32'))

@@ -382,7 +382,10 @@ class Meddler(Method):
 
 
 @pytest.mark.parametrize('way', ['weights', 'hook', 'attribute'])
-def test_what_a_method_does_to_the_backbone_reaches_no_later_unit(sweep, run, fitted_clip, way):
+def test_what_a_method_does_to_the_backbone_reaches_no_later_unit(
+    sweep, run, fitted_clip, monkeypatch, way
+):
+    monkeypatch.syspath_prepend(Path.cwd())
     Path('meddler.py').write_text(MEDDLER)
     Path('meddling.py').write_text(
         "_base_ = 'adaprompt::zeroshot_cifar10c.py'\ncustom_imports = dict(imports=['meddler'])\n"
@@ -422,3 +425,8 @@ def test_rerun_keeps_results_that_cannot_be_made_again(sweep, monkeypatch):
     monkeypatch.setattr('adaprompt_plugin.experiments.sweeps.sweep.build', offline)
     outcome = sweep(ONE_METHOD, '--rerun', 'A')
     assert outcome.status == 1 and 'its results stay' in outcome.err and finished() == before
+
+
+def test_methods_that_differ_only_in_a_hook_share_no_result(sweep):
+    hooked = "dict(methods['A'], overrides=dict(custom_hooks=[dict(type='EmptyCacheHook')]))"
+    assert to_do(sweep(f"{ONE_METHOD}\nmethods['B'] = {hooked}", '--dry-run')) == 4

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from filelock import FileLock, Timeout
 from more_itertools import map_reduce
@@ -17,7 +17,8 @@ from ..evaluation.record import FILE_NAME, read_record
 from ..files import read_checked_json, write_bytes, write_checked_json
 
 MANIFEST, FORMAT = 'sweep.json', 2  # It is written as format 1 unless it has a grid.
-CLAIM_FORMAT = 1  # Of `code.json` and `data.json`, in a unit's folder.
+CLAIM, CLAIM_FORMAT = 'code.json', 1  # In the folder of a unit that runs a user's code.
+INPUTS, INPUTS_FORMAT = '.adaprompt-inputs.json', 1
 UNITS_FOLDER = 'units'
 LOG, ERROR = 'output.log', 'error.txt'  # In a unit's folder.
 ARCHIVES = ('predictions.npz', 'adapted.pth')
@@ -25,7 +26,6 @@ LOCK = '.lock'  # Held while the unit runs. The system frees it however the proc
 STATES = ('done', 'running', 'failed', 'waiting')
 MOST_LISTED = 3  # Of the units that failed for the same reason.
 
-Claim = Literal['code', 'data']
 Parts = dict[str, dict[str, Any]]  # Each has the fields of `_Part`.
 FileName = Annotated[str, Field(pattern=r'^[^/.\x00]+$')]
 Runs = Annotated[list[Annotated[list[FileName], Field(min_length=1)]], Field(min_length=1)]
@@ -103,19 +103,20 @@ class Unit:
     def clear_error(self) -> None:
         (self.folder / ERROR).unlink(missing_ok=True)
 
-    def claimed_by(self, kind: Claim) -> str | None:
-        """The digest of the user's code, or of all the images, that this folder is for."""
-        if not (path := self.folder / f'{kind}.json').exists():
+    @property
+    def claimed_by(self) -> str | None:
+        """The digest of the user's code that this folder is for."""
+        if not (self.folder / CLAIM).exists():
             return None
         try:
-            return read_checked_json(path, CLAIM_FORMAT)[kind]
+            return read_checked_json(self.folder / CLAIM, CLAIM_FORMAT)['code']
         except UserError:  # Of a later format.
             raise
         except (ValueError, KeyError):
             return 'unknown'
 
-    def claim(self, kind: Claim, digest: str) -> None:
-        write_checked_json(self.folder / f'{kind}.json', {'format': CLAIM_FORMAT, kind: digest})
+    def claim(self, code: str) -> None:
+        write_checked_json(self.folder / CLAIM, dict(format=CLAIM_FORMAT, code=code))
 
     def discard(self) -> None:
         """So that it runs again from its start."""
@@ -162,6 +163,26 @@ def update_manifest(folder: Path, parts: Parts, all_names: Collection[str]) -> N
         kept = {name: merged[name] for name in all_names if name in merged}
         has_grid = any('grid' in cell for part in kept.values() for cell in part['cells'])
         write_checked_json(folder / MANIFEST, dict(format=FORMAT if has_grid else 1, parts=kept))
+
+
+def read_inputs(folder: Path) -> dict[str, str]:
+    """By key, a digest of what a unit's key leaves out: most of its images, and its hooks."""
+    if not (path := folder / INPUTS).exists():
+        return {}
+    try:
+        stored = read_checked_json(path, INPUTS_FORMAT)['units']
+        return TypeAdapter(dict[str, str]).validate_python(stored)
+    except UserError:  # Of a later format.
+        raise
+    except (ValueError, KeyError) as error:
+        raise UserError(f'{path} is damaged. Remove it, and run the sweep again.') from error
+
+
+def add_inputs(folder: Path, inputs: dict[str, str]) -> None:
+    """A key keeps the digest that it had first."""
+    with FileLock(folder / LOCK):
+        merged = inputs | read_inputs(folder)
+        write_checked_json(folder / INPUTS, dict(format=INPUTS_FORMAT, units=merged))
 
 
 def units_in(folder: Path) -> list[Unit]:

@@ -20,7 +20,7 @@ from ...registry import DATASETS, MODELS, find_class, parameters
 from ...settings import Settings, plain
 from ...streams.catalog import Catalog
 from ...streams.protocol import Protocol
-from ..sweep_folder import Unit
+from ..sweep_folder import Unit, read_inputs
 from .contents import contents_digest
 from .user_code import Code, CodeReader
 
@@ -32,7 +32,6 @@ class PlannedUnit(Unit):
     domains: int
     images: int
     obstacle: str | None  # Why its data cannot be had.
-    contents: str | None  # The digest of all its images, if they can be had.
     code: Code | None  # The user's own, if it runs any.
     code_changed: bool  # Whether other code has had these settings in this folder.
     stands_in: bool  # For a stream of a grid's choice, until that is made. It never runs.
@@ -55,7 +54,7 @@ class Planner:
         self.folder, self.fetch = folder, fetch
         self.units: dict[str, PlannedUnit] = {}
         self._summaries: dict[str, DataSummary] = {}
-        self._first_contents: dict[str, str] = {}
+        self.inputs = read_inputs(folder.parent)
         self._digest = cache(lambda *files: digest([file_digest(file) for file in files]))
         self._reader, self._catalog = CodeReader(), Catalog(stored=fetch)
 
@@ -70,6 +69,7 @@ class Planner:
         merging = run.fast and getattr(method, 'bears_merged_tokens', False)
         encoder = [shared['backbone'], run.amp, run.fast, merging]
         code = self._reader.used_by([method, shared, values['model'], values['test_dataloader']])
+        hooks = plain(values.get('custom_hooks') or [])
 
         def add_unit(seed: int, corruption: str | None) -> str:
             chosen = dict(corruptions=[corruption]) if corruption else {}
@@ -78,12 +78,13 @@ class Planner:
             key = digest(dict(shared, dataset=images, classes=data.classes, seed=seed))
             if stand_in:
                 key = digest([key, label])
-            # The first images and code keep the plain key, which is all that earlier releases knew.
-            contents = None if data.obstacle else digest([data.contents[n] for n in names])
-            if contents and self._contents_of(key, contents) != contents:
-                key = digest([key, contents])
+            # The first inputs and code keep the plain key, which is all that earlier releases knew.
+            if not data.obstacle:
+                inputs = digest([[data.contents[name] for name in names], hooks])
+                if self.inputs.setdefault(key, inputs) != inputs:
+                    key = digest([key, inputs])
             changed = False
-            if code and Unit(self.folder / key, label).claimed_by('code') not in (
+            if code and Unit(self.folder / key, label).claimed_by not in (
                 None,
                 code.digest,
             ):
@@ -101,7 +102,6 @@ class Planner:
                     domains=len(names),
                     images=sum(min(data.sizes[name], limit or data.sizes[name]) for name in names),
                     obstacle=data.obstacle,
-                    contents=contents,
                     code=code,
                     code_changed=changed,
                     stands_in=stand_in,
@@ -116,12 +116,6 @@ class Planner:
         if data.obstacle:
             raise UserError(data.obstacle)
         return list(data.sizes)
-
-    def _contents_of(self, key: str, default: str) -> str:
-        """The digest of the images that have had this key first, on disk or in this plan."""
-        if key not in self._first_contents:
-            self._first_contents[key] = Unit(self.folder / key, '').claimed_by('data') or default
-        return self._first_contents[key]
 
     def _settings(self, run: RunDescription, cfg: Config) -> Settings:
         """A unit's key is made of these, so a new entry would make finished sweeps run again."""

@@ -17,7 +17,7 @@ from ...errors import UserError, require_choice
 from ...evaluation.record import FILE_NAME, read_record
 from ...evaluation.table import text_table
 from ...registry import MODELS, build
-from ..sweep_folder import UNITS_FOLDER, update_manifest
+from ..sweep_folder import UNITS_FOLDER, add_inputs, update_manifest
 from . import slurm
 from .cells import Cell
 from .experiment import Experiment, Names
@@ -83,7 +83,7 @@ class Sweep:
         lines = [cell.describe_choice() for cell in self._cells if cell.trials]
         for cell in self._cells:
             own = (self._planner.units[key] for key in collapse([cell.trials, cell.runs]))
-            if any(unit.code_changed and not unit.claimed_by('code') for unit in own):
+            if any(unit.code_changed and not unit.claimed_by for unit in own):
                 lines.append(f'The code of {cell.entry.method} has changed, so it runs again.')
         table = text_table(rows, ['part', 'streams', 'to do', 'images to do, at most'])
         return '\n'.join([*dict.fromkeys(lines), table])
@@ -168,13 +168,12 @@ class Sweep:
                 units={unit.folder.name: unit.label for unit in self._units_of(cells)},
             )
         update_manifest(self.folder, stored, self.experiment.parts)
+        add_inputs(self.folder, self._planner.inputs)
         for unit in self.units:
-            if unit.code and not unit.stands_in and not unit.claimed_by('code'):
+            if unit.code and not unit.stands_in and not unit.claimed_by:
                 if unit.done:
                     self._warn_once(OF_UNKNOWN_CODE)
-                unit.claim('code', unit.code.digest)
-            if unit.contents and not unit.stands_in and not unit.claimed_by('data'):
-                unit.claim('data', unit.contents)
+                unit.claim(unit.code.digest)
 
     def _groups(self, units: list[PlannedUnit]) -> Groups:
         """Units that share stored features form a group, so that each image is encoded once."""
