@@ -263,11 +263,12 @@ def _eight_bits(
 def _deep_values(file: IO[bytes]) -> np.ndarray:
     """Every bit of each channel, in RGB order, by way of OpenCV."""
     file.seek(0)
-    log_level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+    log: Any = getattr(cv2.utils, 'logging', cv2)  # OpenCV 4.10 has the function at its top level.
+    log_level = log.setLogLevel(0)  # Silent
     try:
         values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
     finally:
-        cv2.utils.logging.setLogLevel(log_level)
+        log.setLogLevel(log_level)
     if values is None:
         raise OSError('it is damaged, or stores its pixels in a rare form. Save it as a PNG')
     return _swap_red_and_blue(values)
