@@ -26,11 +26,14 @@ class Privacy:
         self._files: set[Access] = set()
         self._seen: set[str] = set()
         self._closed_folders: dict[Path, Access] = {}
+        self._allowed: dict[tuple[Path, int | None], int] = {}
         self.add(sources)
 
     def add(self, sources: Iterable[object]) -> None:
         """Sources that are no files, such as arrays, have no permissions."""
-        for path in (os.fspath(s) for s in sources if isinstance(s, str | os.PathLike)):
+        self._allowed.clear()
+        files = (getattr(source, 'filename', source) for source in sources)  # As Pillow keeps it.
+        for path in (os.fspath(file) for file in files if isinstance(file, str | os.PathLike)):
             with suppress(OSError, ValueError):
                 self._files.add(_access(path, stat.S_IRGRP, stat.S_IROTH))
                 real = os.path.realpath(path) if os.path.islink(path) else path
@@ -47,6 +50,11 @@ class Privacy:
 
     def allowed(self, folder: Path, gid: int | None = None) -> int:
         """The permission bits that a file in `folder` may have, if its group is `gid`."""
+        if (folder, gid) not in self._allowed:
+            self._allowed[folder, gid] = self._find_allowed(folder, gid)
+        return self._allowed[folder, gid]
+
+    def _find_allowed(self, folder: Path, gid: int | None) -> int:
         # A closed folder that also holds the output protects it as it does the originals.
         closed = self._closed_folders.items()
         gates = [*self._files, *(gate for path, gate in closed if not folder.is_relative_to(path))]

@@ -55,9 +55,9 @@ def taught():
 
 def known_by(how, predict, paths):
     """Makes some labels, and returns them with the flags that bring them into a run."""
-    if how == 'earlier run':
-        predict()
     labels = write_labels(paths, fingerprints=how == 'fingerprints')
+    if how == 'earlier run':
+        predict('--teach', 'labels.csv')
     if how != 'state':
         return labels, ['--teach', 'labels.csv']
     predict('--teach', 'labels.csv', '--save-state', 'state.pth')
@@ -71,7 +71,8 @@ WAYS = pytest.mark.parametrize('how', ['fingerprints', 'earlier run', 'state'])
 def test_a_new_picture_under_an_old_name_gets_no_label(predict, photos, how):
     labels, flags = known_by(how, predict, photos[:6])
     write_photos('.', 4, FLAT, seed=1)
-    assert predict(*flags).status == 0
+    outcome = predict(*flags)
+    assert how == 'state' or 'Not the pictures that labels.csv labelled: photos/000' in outcome.out
     assert taught() == {content: labels[content] for content in map(sha256, photos[4:6])}
 
 
@@ -82,6 +83,29 @@ def test_a_table_of_replaced_pictures_alone_is_refused_with_the_way_out(predict,
     assert 'is gone or has changed' in predict(*flags).refusal
     labels = write_labels(photos[:6])
     assert predict(*flags).status == 0 and taught() == labels
+
+
+def test_a_table_that_is_older_than_its_replaced_files_is_refused_until_it_is_saved(
+    predict, photos
+):
+    predict()
+    write_labels(photos[:6])
+    for old, new in (0, 'spare'), (1, photos[0]), ('spare', photos[1]):
+        os.rename(photos[old] if isinstance(old, int) else old, new)
+    assert 'seems to have been replaced' in predict('--teach', 'labels.csv').refusal
+    labels = write_labels(photos[:6])
+    assert predict('--teach', 'labels.csv').status == 0 and taught() == labels
+
+
+def test_rows_for_a_folder_that_is_not_here_are_passed_over(predict, photos):
+    Path('labels.csv').write_text('path,label\ntrain/000.png,fox\nphotos/001.png,bear\n')
+    assert 'name none of the images: train/000.png' in predict('--labels', 'labels.csv').out
+
+
+def test_corrected_predictions_are_never_overwritten(predict, photos):
+    assert predict().status == predict('--no-store').status == 0
+    Path('out.csv').write_text(corrected := Path('out.csv').read_text().replace('000.png,', '000,'))
+    assert 'have been edited' in predict().refusal and Path('out.csv').read_text() == corrected
 
 
 def test_a_folder_that_is_swapped_for_an_older_one_gets_no_label(predict, photos):
@@ -171,6 +195,8 @@ def test_look_alikes_may_have_different_labels_in_the_inferencer(adaprompt, tiny
     for results in inferencer.fit(forms), inferencer(forms), again(forms, adapt=False):
         assert [r['pred_class'] for r in results if r['pred_score'] == 1] == CLASSES
     assert sorted(inferencer.suggest(forms, 8)) == forms[3:]
+    with pytest.raises(UserError, match='copy of an earlier one'):
+        inferencer.teach([forms[0], forms[0]], CLASSES[:2])
 
 
 def test_the_inferencer_knows_a_picture_in_any_form(photos, tiny_clip):
@@ -232,6 +258,11 @@ def test_saving_state_never_drops_a_taught_label(predict, photos, tiny_clip):
     assert 'holds taught labels' in predict('--report', 'state.pth').refusal
     with pytest.raises(UserError, match='would be lost'):
         AdaPromptInferencer(classes=CLASSES, backbone=tiny_clip).save('state.pth')
+    other_task = AdaPromptInferencer('auto', classes=['in', 'out'], backbone=tiny_clip)
+    other_task.teach(photos, [0] * len(photos))
+    for path, cause in ('state.pth', 'would be lost'), ('labels.csv', 'holds labels'):
+        with pytest.raises(UserError, match=cause):
+            other_task.save(path)
     assert Path('state.pth').read_bytes() == before
     saving = ['--teach', 'labels.csv', '--save-state', 'state.pth']
     assert predict(*saving, '--load-state', 'state.pth').status == 0

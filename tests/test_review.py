@@ -195,6 +195,21 @@ def test_an_edit_of_the_taught_table_wins_over_the_browsers_older_answer(predict
         assert [row['label'] for row in save(page)] == ['fox']
 
 
+def test_an_answer_whose_row_is_removed_after_teaching_stays_away(predict):
+    write_photos('photos', 9)
+    predict('--classes', *CLASSES)
+    with opened('review.html') as page:
+        for key in '12':
+            page.keyboard.press(key)
+        first, _ = save(page)
+        for rows in 3, 2:
+            lines = Path('labels.csv').read_text().splitlines(keepends=True)
+            Path('labels.csv').write_text(''.join(lines[:rows]))
+            predict('--classes', *CLASSES, '--teach', 'labels.csv')
+            page.reload()
+        assert save(page) == [first]
+
+
 def test_a_rerun_decodes_no_picture_and_too_many_are_refused(predict, adaprompt, monkeypatch):
     write_photos('photos')
     predict('--class-folders')

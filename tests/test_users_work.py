@@ -14,6 +14,7 @@ import pytest
 import torch
 from mmpretrain.datasets.categories import CIFAR10_CATEGORIES as CLASSES
 from photos import write_photos
+from PIL import Image
 from small import EAGER, pictures, write_fitted_clip
 
 from adaprompt_plugin import AdaPromptInferencer, Method
@@ -89,10 +90,12 @@ def test_a_config_that_the_method_inherits_is_never_overwritten(predict, no_weig
         ('--report', 'my_methods.py'),
         ('--save-state', 'weights.pth'),
         ('--out', 'labels.csv'),
+        ('--export', 'model.safetensors'),
+        ('--review', 'index.html'),
     ],
 )
 def test_an_output_replaces_nothing_that_no_run_could_write_again(predict, no_weights, flag, name):
-    Path(name).write_text('path,label,sample_order\n1.png,cat,\n')
+    Path(name).write_text('path,label\n<1>.png,cat\n')
     if flag == '--save-state':
         torch.save(dict(weight=torch.ones(1)), name)
     assert 'which holds' in predict('--out', 'p.csv', flag, name).refusal
@@ -133,7 +136,7 @@ def test_outputs_are_no_more_open_than_the_originals(predict, cache, closed, mod
 def test_the_inferencers_outputs_are_no_more_open_either(predict, fitted_clip):
     Path('photos').chmod(0o700)
     inferencer = AdaPromptInferencer(classes=CLASSES, backbone=fitted_clip)
-    inferencer('photos', show_dir='pictures')
+    inferencer(list(map(Image.open, Path('photos').glob('*/*'))), show_dir='pictures')
     inferencer.save('s.pth')
     inferencer.export('c.safetensors')
     written = [Path('s.pth'), Path('c.safetensors'), *Path('pictures').iterdir()]

@@ -30,6 +30,7 @@ from ..methods.teaching import require_teachable
 from ..phrases import Classes, described, phrases_of
 from ..predict.export import export_classifier
 from ..predict.inputs import Inputs
+from ..predict.irreplaceable import refuse_replacing
 from ..predict.model_spec import (
     BATCH_SIZE,
     DEFAULT_METHOD,
@@ -249,6 +250,7 @@ class AdaPromptInferencer(BaseInferencer):
 
     def save(self, path: PathLike) -> None:
         with self._lock, self._privacy.applied():
+            refuse_replacing({'Saving': path}, saves_state='Saving')
             self.model.save_state(path)
 
     def load(self, path: PathLike) -> None:

@@ -62,9 +62,7 @@ def _run(job: Job, plan: Plan, model: Method) -> Report:
     saved = map(str, filter(None, job.outputs.values()))
     remarks = _doubts(job, plan, model, predictions) + _remarks(job, plan, model, report)
     if kept:
-        remarks.append(
-            f'Copies kept, since their originals are gone or changed: {abridge(kept, 3)}.'
-        )
+        remarks.append(f'Copies kept, since they may be the last: {abridge(kept, 3)}.')
     closing = [*remarks, f'Saved {", ".join(saved)}']
     _show('\n\n'.join([summarise(report), '\n'.join(closing)]))
     return report
@@ -217,6 +215,8 @@ def _remarks(job: Job, plan: Plan, model: Method, report: Report) -> list[str]:
         remarks.append(f'Rows of {job.labels} that name none of the images: {abridge(unused, 3)}.')
     if absent := [row.path for row in plan.taught.absent]:
         remarks.append(f'Rows of {job.teach} that name no image: {abridge(absent, 3)}.')
+    if replaced := plan.taught.replaced:
+        remarks.append(f'Not the pictures that {job.teach} labelled: {abridge(replaced, 3)}.')
     if unreadable := report['unreadable']:
         remarks.append(f'Unreadable, and missing from {job.out}: {abridge(unreadable, 3)}.')
     return remarks

@@ -82,7 +82,7 @@ def _with_added_classes(path: PathLike, saved: dict[str, Any], model: Any) -> di
     if chain:
         chain.features = old['stages']['features'].to(model.backbone.device)
         if chain.lessons:
-            taught = old['stages']['stages']['TaughtLabels']
+            taught = _lessons_in(saved) or {}
             numbers = torch.tensor([model.classes.index(name) for name in saved['classes']])
             lessons = taught['features'], numbers[taught['labels']]
             features, labels = (part.to(model.backbone.device) for part in lessons)
@@ -104,13 +104,14 @@ def read_state(path: PathLike) -> dict[str, Any]:
 
 
 def taught_in(path: PathLike) -> dict[str, Any] | None:
-    """The `features`, `labels` and `fingerprints` that a saved state was taught, if any."""
-    taught = _lessons_in(read_state(path))
-    return taught if taught and len(taught['labels']) else None
+    """The `features`, `labels`, `fingerprints` and `classes` of a saved state, if it was taught."""
+    taught = _lessons_in(saved := read_state(path))
+    return dict(taught, classes=saved['classes']) if taught and len(taught['labels']) else None
 
 
 def _lessons_in(saved: dict[str, Any]) -> dict[str, Any] | None:
-    return saved['state'].get('stages', {}).get('stages', {}).get('TaughtLabels')
+    stages = saved['state'].get('stages', {}).get('stages', {}).values()
+    return next((stage for stage in stages if {'features', 'labels'} <= stage.keys()), None)
 
 
 def refuse_losing_labels(path: PathLike, model: Any) -> None:
@@ -124,7 +125,9 @@ def refuse_losing_labels(path: PathLike, model: Any) -> None:
     if lessons:
         # Another model's features equal none of ours, so only the fingerprints can match.
         features = F.pad(old['features'], (0, model.backbone.dim - old['features'].shape[1]))
-        lost = int((lessons.labels_of(features, old['fingerprints']) < 0).sum())
+        labelled = lessons.labels_of(features, old['fingerprints']).cpu() >= 0
+        same_task = torch.tensor([name in model.classes for name in old['classes']])[old['labels']]
+        lost = int((~(labelled & same_task)).sum())
     if lost:
         raise UserError(
             f'{path} holds taught labels that would be lost ({lost:,}). Load it first, as with '

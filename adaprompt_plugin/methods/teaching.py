@@ -42,6 +42,12 @@ def teach(model: Any, labels: Any, fingerprints: Sequence[str], features: Tensor
         raise UserError(
             f'Give one class number from 0 to {classes - 1} for each of the {len(features)} images.'
         )
+    given: dict[str, int] = {}
+    for row, (fingerprint, label) in enumerate(zip(fingerprints, labels.tolist(), strict=False)):
+        if fingerprint and given.setdefault(fingerprint, label) != label:
+            raise UserError(
+                f'Image {row} is a copy of an earlier one with another label. Keep one.'
+            )
     assert chain.lessons
     chain.lessons.add(features, labels.long(), fingerprints or [''] * len(features))
     model.updates += 1

@@ -10,6 +10,7 @@ from ..files import PathLike, require_writable, write_bytes
 from ..methods import Method
 from ..methods.classifier import Classifier
 from . import onnx_export
+from .irreplaceable import refuse_replacing
 
 KIND, FORMAT = 'adaprompt classifier', 1
 
@@ -23,6 +24,7 @@ def check_export(method: type[Method], path: PathLike) -> None:
         raise _has_no_classifier(method)
     if _is_onnx(path):
         onnx_export.require_exporter()
+    refuse_replacing({'The export': path})
     require_writable(path)
 
 

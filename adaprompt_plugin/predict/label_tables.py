@@ -9,7 +9,7 @@ from ..files import PathLike
 from .classes import CLASS_HEADINGS
 from .label_rows import LabelRow
 from .label_studio import read_export
-from .tables import read_columns
+from .tables import Headings, read_columns
 
 HEADINGS = dict(
     path=(
@@ -30,11 +30,10 @@ def read_label_rows(table: PathLike) -> list[LabelRow]:
     return [row for row in rows if row.label]
 
 
-def holds_reviewed_labels(path: PathLike) -> bool:
-    """Whether this is a table that the review page has saved."""
+def has_columns(path: PathLike, columns: Headings) -> bool:
     with suppress(UserError):
         if os.fspath(path).lower().endswith(('.csv', '.tsv')):
-            return bool(read_columns(path, dict(path=[], sample_order=OPTIONAL['sample_order'])))
+            return bool(read_columns(path, columns))
     return False
 
 

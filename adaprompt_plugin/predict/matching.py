@@ -1,7 +1,7 @@
 """Which picture a row of labels means.
 
-A fingerprint settles it. A row without one means the picture that its path led to when the table
-was saved, which we know if an earlier run has seen that file.
+A fingerprint settles it. A row without one means the picture that its path led to when a run first
+read this version of the table.
 """
 
 import os
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from more_itertools import map_reduce
 
 from ..errors import UserError
-from ..files import PathLike
+from ..files import PathLike, file_digest
 from ..streams.catalog import Catalog
 from .label_rows import LabelRow
 
@@ -25,6 +25,7 @@ class Match(NamedTuple):
     fingerprint: str = ''  # Of the labelled picture, if that is known.
     images: Sequence[int] = ()  # The inputs that the row labels.
     outside: str | None = None  # The labelled file, if it exists and is none of the inputs.
+    replaced: bool = False  # Whether another picture among the inputs now has the row's path.
 
     @property
     def found(self) -> bool:
@@ -37,6 +38,7 @@ class Matcher:
     def __init__(self, table: PathLike, paths: Sequence[str], catalog: Catalog) -> None:
         self.table, self.paths, self.catalog = table, paths, catalog
         self.saved_at = os.stat(table).st_mtime_ns
+        self._version = f'table {file_digest(table)} {self.saved_at}'
         # A relative path starts from the current folder or from the table's.
         self.starts = ['', os.path.dirname(table)]
         images = range(len(paths))
@@ -66,7 +68,7 @@ class Matcher:
         for row in rows:
             here, beside = self._places(row)
             if self._existed(here) and self._existed(beside):
-                if len({self.catalog.as_of(place, self.saved_at) for place in (here, beside)}) > 1:
+                if len({self._then(place) for place in (here, beside)}) > 1:
                     raise UserError(
                         f'{row.place}: {row.path} could be {os.path.abspath(here)} or '
                         f'{os.path.abspath(beside)}. Write whole paths, or run the command in '
@@ -87,8 +89,14 @@ class Matcher:
         if not any(map(self._existed, places)):
             places = [self.paths[image] for image in self._alike(row, places, others_are_whole)]
         for place in sorted(places, key=self._exists, reverse=True):
-            if fingerprint := self.catalog.as_of(place, self.saved_at):
-                self.catalog.pin(place, self.saved_at, fingerprint)
+            if fingerprint := self._then(place):
+                is_certain = self.catalog.noted(place, self._version)
+                if not is_certain and self.catalog.fingerprint(place) not in ('', fingerprint):
+                    raise UserError(
+                        f'{row.place}: {place} seems to have been replaced since the table was '
+                        "saved. Remove the row, or if it is for today's file, save the table again."
+                    )
+                self.catalog.note(place, self._version, fingerprint)
                 return self._locate(row, fingerprint, [place])
             if self._exists(place):  # It is unreadable, which the run will report.
                 images = self._by_place.get(self._place(place), [])
@@ -117,9 +125,9 @@ class Matcher:
         if own := sorted(hinted.intersection(copies)):
             return Match(row, fingerprint, own)
         if copies and row.fingerprint:
-            return Match(row, fingerprint, copies)
+            return Match(row, fingerprint, copies, replaced=bool(hinted))
         there = (hint for hint in hints if self.catalog.fingerprint(hint) == fingerprint)
-        return Match(row, fingerprint, copies, outside=next(there, None))
+        return Match(row, fingerprint, copies, next(there, None), bool(hinted))
 
     def _refuse_bad_fit(self, matches: list[Match]) -> None:
         lost = [match for match in matches if not match.found]
@@ -131,6 +139,8 @@ class Matcher:
         doubtful = [match.row for match in lost if not match.fingerprint]
         names = {_name(self.paths[image]): self.paths[image] for image in bare}
         for row in (row for row in doubtful if _name(row.path) in names):
+            if not any(os.path.isdir(os.path.dirname(p) or '.') for p in self._places(row)):
+                continue  # The table covers a folder that this machine lacks.
             raise UserError(
                 f'{row.place}: there is no {row.path}, and {names[_name(row.path)]} may be that '
                 'picture or another. Correct the path, or remove the row.'
@@ -149,7 +159,12 @@ class Matcher:
         return os.path.isfile(path) or self._place(path) in self._by_place
 
     def _existed(self, path: str) -> bool:
-        return self._exists(path) or bool(self.catalog.as_of(path, self.saved_at))
+        return self._exists(path) or bool(self._then(path))
+
+    def _then(self, path: str) -> str:
+        """The fingerprint that the table's author saw at this path, as far as we know."""
+        noted = self.catalog.noted(path, self._version)
+        return noted[0] if noted else self.catalog.as_of(path, self.saved_at)
 
     def _place(self, path: str) -> str:
         folder, name = os.path.split(path)

@@ -21,10 +21,11 @@ class Taught:
     places: dict[int, int]  # The rows of the random sample, each with its place in it.
     elsewhere: list[LabelRow]
     absent: list[LabelRow]  # Those that name no file.
+    replaced: list[str]  # Paths under which there is now another picture than the labelled one.
 
     @classmethod
     def nothing(cls, images: int) -> 'Taught':
-        return cls(np.full(images, UNLABELLED), {}, [], [])
+        return cls(np.full(images, UNLABELLED), {}, [], [], [])
 
     @property
     def given(self) -> np.ndarray:
@@ -52,6 +53,7 @@ def taught_by(matches: Sequence[Match], fingerprints: Sequence[str], read: Class
     copies.pop('', None)
     for match in matches:
         row = match.row._replace(fingerprint=match.fingerprint)
+        taught.replaced += [row.path] if match.replaced else []
         if not match.found:
             taught.absent.append(row)
             continue

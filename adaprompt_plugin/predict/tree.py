@@ -124,7 +124,8 @@ class Tree:
         def is_duplicate(name: str) -> bool:
             entry, content = self.files[name], _digest(self.root / name)
             twin = staying.get(content)
-            others = [entry.original] if entry.original else []
+            # An original on a card or a share may be wiped by a user who counts on the copy.
+            others = [entry.original] if _device(entry.original) == _device(self.root) else []
             others += [str(self.root / twin)] if twin and not self.files[twin].link else []
             outside = (p for p in others if Path(p).resolve() != self.root / name)
             return bool(content) and content in map(_digest, outside)
@@ -155,6 +156,10 @@ def _close_like(copy: Path, original: str) -> None:
         allowed = os.stat(original).st_mode & allowed_bits(copy.parent, facts.st_gid)
         if (mode := facts.st_mode & (allowed | stat.S_IRUSR)) != stat.S_IMODE(facts.st_mode):
             copy.chmod(mode)
+
+
+def _device(path: PathLike) -> int | None:
+    return os.stat(path).st_dev if os.path.exists(path) else None
 
 
 def _digest(path: PathLike) -> str:

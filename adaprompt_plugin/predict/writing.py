@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..files import PathLike, replacing, require_writable, spreadsheet_text
+from .irreplaceable import note_as_ours
 from .predictions import Predictions
 
 FORMAT = 1
@@ -27,6 +28,7 @@ def write_predictions(path: PathLike, predictions: Predictions) -> None:
         # A file's name need not be valid Unicode.
         text = codecs.getwriter('utf-8')(file, 'backslashreplace')
         WRITERS[Path(path).suffix.lower()](text, predictions)
+    note_as_ours(path)
 
 
 def write_unfinished(path: PathLike, predictions: Predictions) -> Path:

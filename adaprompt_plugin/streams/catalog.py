@@ -101,19 +101,19 @@ class Catalog:
         return image
 
     def as_of(self, path: str, moment: int) -> str:
-        """The fingerprint that `path` had at that time, as far as earlier runs have seen it."""
-        versions, now = list(self._versions(path)), self._content(path)
-        if pinned := [v for v in versions if v.since == moment and not v.stamp]:
-            return pinned[0].fingerprint
-        earlier = [v for v in versions if v.since <= moment and v.stamp]
+        """The fingerprint that `path` seems to have had then, by the versions that we have seen."""
+        earlier, now = [v for v in self._versions(path) if v.since <= moment], self._content(path)
         if earlier and (not now.fingerprint or now.since > moment):
             return max(earlier, key=lambda version: version.since).fingerprint
         return now.fingerprint
 
-    def pin(self, path: str, moment: int, fingerprint: str) -> None:
-        """Have later runs answer `as_of` alike, even if a folder is swapped for an older one."""
-        if (content := Content(fingerprint, since=moment)) not in self._versions(path):
-            self.unsaved.append((self._key(path), content))
+    def note(self, path: str, occasion: str, fingerprint: str) -> None:
+        """Tell later runs what `path` held on some occasion."""
+        if fingerprint not in self.noted(path, occasion):
+            self.unsaved.append((self._key(path, occasion), Content(fingerprint)))
+
+    def noted(self, path: str, occasion: str) -> list[str]:
+        return [version.fingerprint for version in self._versions(path, occasion)]
 
     def save(self) -> None:
         entries, self.unsaved = self.unsaved, []
@@ -134,14 +134,16 @@ class Catalog:
                 self._contents[path] = version
         return path in self._contents
 
-    def _versions(self, path: str) -> Iterable[Content]:
-        return map(_from_record, self._shards.find(self._key(path))) if self._shards else ()
+    def _versions(self, path: str, occasion: str = '') -> Iterable[Content]:
+        records = self._shards.find(self._key(path, occasion)) if self._shards else ()
+        return map(_from_record, records)
 
-    def _key(self, path: str) -> bytes:
+    def _key(self, path: str, occasion: str = '') -> bytes:
         folder, name = os.path.split(path)
         if folder not in self._folders:
             self._folders[folder] = os.path.realpath(folder)
-        return hashlib.sha256(os.fsencode(os.path.join(self._folders[folder], name))).digest()[:16]
+        key = os.fsencode(os.path.join(self._folders[folder], name) + '\0' + occasion)
+        return hashlib.sha256(key).digest()[:16]
 
 
 def _from_record(record: Any) -> Content:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..drafts import clear_drafts
 from ..files import write_bytes
 
 KEY = np.dtype('S16')
@@ -47,6 +48,7 @@ class Shards:
     @cached_property
     def _index(self) -> tuple[list[Path], np.ndarray, np.ndarray, np.ndarray]:
         """The files, the number of keys before each, and the sorted keys with their places."""
+        clear_drafts(self.folder)
         paths = sorted(self.folder.glob(f'*{self.suffix}'))
         keys = list(map(self._keys, paths))
         joined = np.concatenate([np.empty(0, KEY), *keys])

@@ -9,14 +9,15 @@ const everyImage = data.paths.map((_, image) => image);
 
 // The user's labels, with the steps that made them.
 //
-// The browser keeps each answer under its picture's fingerprint, as [class, taught class], so any
-// later page of that picture finds it. It holds until the run is taught something else.
+// The browser keeps each answer under its picture's fingerprint, as [class, taught class, task],
+// so any later page of that picture finds it. It holds until a run is taught that or something else.
 
 const work = {labels: [...data.given], steps: [], downloaded: false};
 const nameOf = label => data.classes[label] ?? null;
 const numbers = new Map([[null, NONE], ...data.classes.map((name, label) => [name, label])]);
 const keyOf = image => data.fingerprints[image].slice(0, 16);
-const isOurs = ([name, taught]) => numbers.has(name ?? taught);  // Others belong to other tasks.
+const isOurs = ([, , task]) => task === data.task;
+const fits = ([name]) => name !== null && numbers.has(name);
 const copies = new Map(everyImage.map(image => [keyOf(image), []]));
 for (const image of everyImage) copies.get(keyOf(image)).push(image);
 let remembers = true;
@@ -33,26 +34,40 @@ function stored(key) {
 function recall() {
   const answers = stored(ANSWERS), last = stored(STEPS);
   work.labels = data.given.map((given, image) => {
-    const [name, taught] = answers[keyOf(image)]?.findLast(isOurs) ?? [];
+    const own = answers[keyOf(image)] ?? [];
+    const [name, taught] = own.find(isOurs) ?? own.findLast(fits) ?? [];
     const holds = name !== undefined && (given === NONE || taught === nameOf(given));
     return holds ? numbers.get(name) : given;
   });
   work.steps = last.key === data.key ? last.steps : [];
 }
 
-function keep(images) {
-  const answers = stored(ANSWERS);
-  for (const image of images) {
-    const own = (answers[keyOf(image)] ?? []).filter(answer => !isOurs(answer));
-    if (isUnsaved(image)) own.push([nameOf(work.labels[image]), nameOf(data.given[image])]);
-    answers[keyOf(image)] = own.length ? own : undefined;
-  }
+function store(key, value) {
   try {
-    localStorage.setItem(ANSWERS, JSON.stringify(answers));
-    localStorage.setItem(STEPS, JSON.stringify({key: data.key, steps: work.steps.slice(-5)}));
+    localStorage.setItem(key, JSON.stringify(value));
   } catch {
     remembers = false;
   }
+}
+
+// Otherwise an answer would return after the user has taken its row out of the table.
+function forgetTaughtAnswers() {
+  const answers = stored(ANSWERS);
+  for (const image of everyImage.filter(i => data.given[i] !== NONE && keyOf(i) in answers)) {
+    const rest = answers[keyOf(image)]?.filter(([name]) => name !== nameOf(data.given[image]));
+    answers[keyOf(image)] = rest?.length ? rest : undefined;
+  }
+  store(ANSWERS, answers);
+}
+
+function keep(images) {
+  const answers = stored(ANSWERS);
+  for (const image of images) {
+    const others = (answers[keyOf(image)] ?? []).filter(answer => !isOurs(answer));
+    answers[keyOf(image)] = [...others, [nameOf(work.labels[image]), nameOf(data.given[image]), data.task]];
+  }
+  store(ANSWERS, answers);
+  store(STEPS, {key: data.key, steps: work.steps.slice(-5)});
   work.downloaded = false;
   showAll();
 }
@@ -298,6 +313,7 @@ onstorage = ({key}) => {
   recall();
   showAll();
 };
+forgetTaughtAnswers();
 recall();
 openView(views[history.state] ?? views[0]);
 $('grid').focus();

@@ -53,6 +53,7 @@ def write_page(
     )
     data |= dict(
         key=digest(data),  # Under which the browser keeps the steps to undo.
+        task=digest(sorted(predictions.classes))[:6],
         paths=[_as_text(predictions.paths[row]) for row in rows],
         carried=[
             (_as_text(row.path), row.label, row.sample_order or '', row.fingerprint)
