@@ -29,7 +29,8 @@ platform.system = lambda: 'Windows'
 real, sys.platform = sys.platform, 'win32'
 import adaprompt_plugin
 for module in pkgutil.walk_packages(adaprompt_plugin.__path__, 'adaprompt_plugin.'):
-    importlib.import_module(module.name)
+    if '.configs' not in module.name:
+        importlib.import_module(module.name)
 sys.platform = real
 for name, module in list(sys.modules.items()):
     if name.startswith('adaprompt_') and hasattr(module, 'sys'):
