@@ -8,6 +8,7 @@ from mmpretrain.datasets.categories import CIFAR10_CATEGORIES as CLASSES
 
 from adaprompt_plugin import UserError
 from adaprompt_plugin.backbones import OpenCLIP
+from adaprompt_plugin.class_names import Name
 from adaprompt_plugin.registry import MODELS
 
 NOTHING = dict(class_prior='none', discriminant=0, calibrate=False, local_prior=False)
@@ -146,7 +147,7 @@ def test_the_exported_classifier_is_what_predicts(make, stream):
 
 
 @pytest.mark.parametrize('class_prior', ['detect', 'balanced'])
-@pytest.mark.parametrize('classes', [CLASSES, CLASSES[:2], ['cat', 'cat']])
+@pytest.mark.parametrize('classes', [CLASSES, CLASSES[:2], [Name('cat', fixed=True)] * 2])
 @pytest.mark.parametrize('distinct', [0, 1, 2])
 def test_repeated_and_blank_features_stay_finite(make, stream, class_prior, classes, distinct):
     features, _ = stream(images=128)

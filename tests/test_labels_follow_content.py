@@ -15,6 +15,7 @@ from small import pictures
 
 from adaprompt_plugin import AdaPromptInferencer, UserError
 from adaprompt_plugin.backbones import OpenCLIP
+from adaprompt_plugin.predict import manifest, tree
 from adaprompt_plugin.streams import catalog
 
 FLAT = ['photos']  # The one class folder of `write_photos`.
@@ -278,7 +279,8 @@ def test_a_rerun_reads_no_file_and_a_move_encodes_none(predict, photos, cache, m
     with monkeypatch.context() as patch:
         for reader in 'file_digest', 'needed_range', 'read_image':
             patch.setattr(catalog, reader, lambda *_: pytest.fail('A file was read.'))
-        patch.setattr('hashlib.file_digest', lambda *_: pytest.fail('A copy was read.'))
+        for module in manifest, tree:
+            patch.setattr(module, 'file_digest', lambda *_: pytest.fail('A copy was read.'))
         assert predict(*flags).status == 0
     Path('photos').rename('moved')
     Path('moved/000.png').chmod(0o640)

@@ -250,10 +250,10 @@ test_evaluator = dict(topk=(1,))
 def test_mixed_domains_read_each_shelf_of_the_store_once(run, monkeypatch):
     flags = ['--corruptions', 'fog', 'snow', '--protocol', 'mixed', 'batch_size_1']
     run('zeroshot_cifar10c', '--corruptions', 'fog', 'snow')
-    shelves, index = [], store.Index
-    monkeypatch.setattr(store, 'Index', lambda *given: shelves.append(given[0]) or index(*given))
+    shelves, index = [], store.Shards
+    monkeypatch.setattr(store, 'Shards', lambda *given: shelves.append(given[0]) or index(*given))
     assert run('zeroshot_cifar10c', *flags, '--batch-size', 1)['stored_images'] == 80
-    assert len(shelves) == len(set(shelves)) == 4  # Two domains, in the folders of two formats.
+    assert len(shelves) == len(set(shelves)) == 2
 
 
 def test_the_before_pass_is_no_part_of_a_methods_time(run, monkeypatch):

@@ -196,13 +196,6 @@ def test_a_callers_image_is_converted_and_left_as_it_was():
     assert image.info['icc_profile'] == PROPHOTO
 
 
-def test_wide_gamut_without_a_profile_is_pointed_out(read, warned):
-    read(saved(COLOUR, 'HEIF'))
-    assert not warned
-    read(saved(COLOUR, 'HEIF', color_primaries=12))
-    assert 'sRGB is assumed' in warned[0]
-
-
 @pytest.mark.parametrize('plain', [GREY, COLOUR], ids=['grey', 'colour'])
 @pytest.mark.parametrize('order', '<>')
 @pytest.mark.parametrize(

@@ -28,11 +28,12 @@ def refuse_replacing(outputs: Mapping[str, Any], saves_state: str = '--save-stat
             )
 
 
-def note_as_ours(path: PathLike) -> None:
+def note_as_ours(path: PathLike, uses_cache: bool) -> None:
     """So that a later run can tell whether the user has corrected these predictions."""
-    catalog = Catalog(stored=True)
-    catalog.note(os.path.realpath(path), WRITTEN, file_digest(path))
-    catalog.save()
+    catalog, path = Catalog(stored=True), os.path.realpath(path)
+    if uses_cache or catalog.noted(path, WRITTEN):  # An older note would make them look edited.
+        catalog.note(path, WRITTEN, file_digest(path))
+        catalog.save()
 
 
 def _work_in(path: Path, saves_state: bool) -> str | None:

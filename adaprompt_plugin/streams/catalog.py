@@ -48,6 +48,7 @@ class Catalog:
 
     def __init__(self, stored: bool = False) -> None:
         folder = store_root() / f'fingerprints-{DECODING}'
+        self.stored = stored
         self._shards = Shards(folder, '.files', RECORD) if stored else None
         self._contents: dict[str, Content] = {}
         self._folders: dict[str, str] = {}
