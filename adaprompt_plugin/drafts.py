@@ -1,14 +1,15 @@
 """Hidden files that are being written, and clearing those that a killed run has left."""
 
 import os
-import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-if sys.platform != 'win32':
+try:
     import fcntl
+except ImportError:  # On Windows.
+    fcntl = None  # type: ignore[assignment]
 
 PATTERN = '.adaprompt-{}.part'
 
@@ -31,7 +32,7 @@ def clear_drafts(folder: Path) -> None:
     """Delete the drafts that nobody is writing. A writer's lock ends with its process."""
     for draft in folder.glob(PATTERN.format('?' * 32)):
         with suppress(OSError), ExitStack() as stack:
-            if sys.platform != 'win32':  # Windows refuses to delete a file that is open.
+            if fcntl:  # Windows refuses to delete a file that is open.
                 fcntl.flock(stack.enter_context(draft.open('rb')), fcntl.LOCK_SH | fcntl.LOCK_NB)
             draft.unlink()
 
@@ -41,7 +42,7 @@ def locked(path: Path) -> Iterator[None]:
     """Wait for a file or folder and hold it, if its file system has locks."""
     with ExitStack() as stack:
         with suppress(OSError):
-            if sys.platform != 'win32':
+            if fcntl:
                 descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY)
                 stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
