@@ -56,8 +56,8 @@ def _import_plugin() -> None:
 
 def _run(args: argparse.Namespace) -> int:
     _import_plugin()
-    from adaprompt_plugin.errors import UserError
-    from adaprompt_plugin.stopping import Stopped
+    from adaprompt_plugin.utils.errors import UserError
+    from adaprompt_plugin.utils.signals import Stopped
 
     logging.raiseExceptions = False  # On a full disk, each lost log line would print a traceback.
     try:

@@ -23,8 +23,8 @@ def run(args: argparse.Namespace) -> None:
     import torch
     from mmengine.device import get_device
 
-    from adaprompt_plugin.devices import hardware
     from adaprompt_plugin.experiments.benchmark.suite import Suite
+    from adaprompt_plugin.utils.devices import hardware
 
     batches = (50 if torch.cuda.is_available() else 1) if args.batches is None else args.batches
     backbone = dict(type='OpenCLIP', name=args.backbone, pretrained=args.pretrained)

@@ -14,10 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from adaprompt_plugin.files import refuse_overwriting
-    from adaprompt_plugin.predict.export import check_export, export_classifier
     from adaprompt_plugin.predict.model_spec import specify_model
-    from adaprompt_plugin.privacy import Privacy
+    from adaprompt_plugin.predict.outputs.export import check_export, export_classifier
+    from adaprompt_plugin.utils.files import refuse_overwriting
+    from adaprompt_plugin.utils.privacy import Privacy
 
     options = {name: getattr(args, name) for name in ('backbone', 'pretrained', 'prompts', 'amp')}
     spec = specify_model(args.config, None, state=args.state, overrides=overrides(args), **options)

@@ -59,7 +59,7 @@ def overrides(args: argparse.Namespace) -> dict[str, Any]:
     """`--cfg-options` as mmengine reads it, except that spaces between words survive."""
     from mmengine.config import DictAction
 
-    from adaprompt_plugin.errors import UserError
+    from adaprompt_plugin.utils.errors import UserError
 
     parsed = {}
     for pair in args.cfg_options:

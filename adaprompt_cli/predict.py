@@ -74,8 +74,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from adaprompt_plugin.apis.predicting import run_predict
     from adaprompt_plugin.predict.job import Job
+    from adaprompt_plugin.predict.run import run_predict
 
     flags: dict[str, Any] = dict(vars(args), overrides=overrides(args))
     names = ('backbone', 'pretrained', 'templates', 'batch_size', 'seed', 'amp', 'device')

@@ -8,10 +8,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from adaprompt_plugin.files import store_root
-    from adaprompt_plugin.streams.store import clear_store, store_bytes
+    from adaprompt_plugin.streams.cache import cache_bytes, clear_cache
+    from adaprompt_plugin.utils.files import features_dir
 
-    size = f'{store_bytes() / 1e6:,.2f} MB of stored features'
+    size = f'{cache_bytes() / 1e6:,.2f} MB of stored features'
     if args.clear:
-        clear_store()
-    print(f'Deleted {size} from {store_root()}' if args.clear else f'{size} in {store_root()}')
+        clear_cache()
+    print(f'Deleted {size} from {features_dir()}' if args.clear else f'{size} in {features_dir()}')

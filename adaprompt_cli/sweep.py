@@ -35,12 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from adaprompt_plugin.errors import UserError, require_count
     from adaprompt_plugin.experiments.reports.report import write_report
     from adaprompt_plugin.experiments.sweep_folder import describe_status
     from adaprompt_plugin.experiments.sweeps.experiment import Experiment
     from adaprompt_plugin.experiments.sweeps.slurm import ArrayRequest
     from adaprompt_plugin.experiments.sweeps.sweep import Sweep
+    from adaprompt_plugin.utils.errors import UserError, require_count
 
     slurm_flags = {field.name for field in fields(ArrayRequest)} - {'work_dir'}
     given = {key: vars(args)[key] for key in slurm_flags if vars(args)[key] is not None}

@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from adaprompt_plugin.apis.testing import run_test
-    from adaprompt_plugin.config import load_config, override
-    from adaprompt_plugin.errors import require_count
-    from adaprompt_plugin.log import warn
+    from adaprompt_plugin.config.loading import load_config, override
+    from adaprompt_plugin.utils.errors import require_count
+    from adaprompt_plugin.utils.log import warn
 
     cfg = load_config(
         args.config,

@@ -6,14 +6,14 @@ from typing import Any
 # mmcv-lite announces a detection layer that it lacks and that nothing here uses.
 warnings.filterwarnings('ignore', message='Fail to import ``MultiScaleDeformableAttention``')
 
-from . import config, datasets, demo, engine, methods  # noqa: E402, F401
+from . import datasets, demo, engine, methods  # noqa: E402, F401
 from .apis import AdaPromptInferencer  # noqa: E402
 from .buffers import Buffer  # noqa: E402
-from .contract import check_method  # noqa: E402
-from .errors import UserError  # noqa: E402
 from .methods import Method  # noqa: E402
+from .methods.core.contract import check_method  # noqa: E402
 from .registry import BUFFERS, STAGES  # noqa: E402
 from .stages import Stage  # noqa: E402
+from .utils.errors import UserError  # noqa: E402
 from .version import __version__  # noqa: E402
 
 __all__ = [

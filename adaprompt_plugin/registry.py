@@ -9,7 +9,7 @@ from mmengine.registry import RUNNERS, Registry
 from mmpretrain.registry import DATASETS, HOOKS, MODELS, OPTIMIZERS
 from mmpretrain.utils import dependency
 
-from .errors import UserError, unknown
+from .utils.errors import UserError, unknown
 
 __all__ = ['BUFFERS', 'DATASETS', 'HOOKS', 'MODELS', 'OPTIMIZERS', 'RUNNERS', 'STAGES']
 

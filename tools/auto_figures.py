@@ -20,11 +20,11 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from adaprompt_plugin import Method
 from adaprompt_plugin.backbones import OpenCLIP
-from adaprompt_plugin.config import read_config
-from adaprompt_plugin.devices import peak_memory
+from adaprompt_plugin.config.loading import read_config
 from adaprompt_plugin.evaluation.metrics import calibration_error, reliability
-from adaprompt_plugin.methods import strangers
+from adaprompt_plugin.predict import outliers
 from adaprompt_plugin.registry import MODELS
+from adaprompt_plugin.utils.devices import peak_memory
 
 BACKBONES = dict(b32='ViT-B-32-quickgelu', b16='ViT-B-16-quickgelu', rn50='RN50-quickgelu')
 IMAGES = dict(b16=700, rn50=800)  # Of each set, for the backbones whose features are not given.
@@ -239,16 +239,16 @@ def rejecting(bench: Bench) -> None:
             kept = np.sort(order[0 if seed is None else round(len(classes) / 3) :])
             model.set_classes([classes[label] for label in kept])
             model.choose_templates(features)
-            score = strangers.belonging(features, model.text_logits(features)).numpy()
+            score = outliers.belonging(features, model.text_logits(features)).numpy()
             own, others = score[np.isin(labels, kept)], score[~np.isin(labels, kept)]
             found = {
                 f'Own rejected, {"none" if seed is None else "a third"} off': own
-                < strangers.THRESHOLD
+                < outliers.THRESHOLD
             }
             if len(others):
                 found |= {
                     'AUROC': others[:, None] < own,
-                    'Strangers rejected': others < strangers.THRESHOLD,
+                    'Strangers rejected': others < outliers.THRESHOLD,
                 }
             records += [(figure, name, 100 * hits.mean()) for figure, hits in found.items()]
     _by_set(records, ['percent'])

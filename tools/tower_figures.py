@@ -20,12 +20,12 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from adaprompt_plugin import Method
 from adaprompt_plugin.backbones import OpenCLIP
-from adaprompt_plugin.config import read_config
+from adaprompt_plugin.config.loading import read_config
 from adaprompt_plugin.datasets.corruptions import BENCHMARK
-from adaprompt_plugin.files import write_json
-from adaprompt_plugin.pixels.filters import FILTERS
-from adaprompt_plugin.pixels.own_size import at_height
+from adaprompt_plugin.methods.auto.filters import FILTERS
+from adaprompt_plugin.methods.auto.own_size import at_height
 from adaprompt_plugin.registry import MODELS
+from adaprompt_plugin.utils.files import write_json
 
 BACKBONES = dict(b32='ViT-B-32-quickgelu', b16='ViT-B-16-quickgelu', rn50='RN50-quickgelu')
 DESIGN = 'gaussian_noise', 'impulse_noise', 'motion_blur', 'fog', 'jpeg_compression'

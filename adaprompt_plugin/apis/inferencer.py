@@ -9,28 +9,21 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from mmengine.config import Config
 from mmpretrain.apis import BaseInferencer
 from mmpretrain.structures import DataSample
 from PIL import Image
 from torch import Tensor
 
-from ..datasets.depth import Ranges
-from ..datasets.images import Source, as_rgb_source
-from ..devices import device_notice, find_device
-from ..engine.driver import drive
-from ..engine.loading import load_images
-from ..errors import UserError, require_choice, require_count, unknown
-from ..files import PathLike
-from ..log import info, warn
+from ..classes.phrases import Classes, described, phrases_of
+from ..images.catalog import Catalog
+from ..images.decoding import Source, as_rgb_source
 from ..methods import Method
-from ..methods.model import with_predictions
-from ..methods.teaching import require_teachable
-from ..phrases import Classes, described, phrases_of
-from ..predict.export import export_classifier
-from ..predict.inputs import Inputs
-from ..predict.irreplaceable import refuse_replacing
+from ..methods.core.state import State
+from ..methods.core.teaching import Teacher
+from ..predict.folder import Folder
+from ..predict.inputs.paths import Inputs
+from ..predict.inputs.true_labels import class_finder
 from ..predict.model_spec import (
     BATCH_SIZE,
     DEFAULT_METHOD,
@@ -39,11 +32,16 @@ from ..predict.model_spec import (
     method_of,
     specify_model,
 )
-from ..predict.pictures import Gallery
-from ..predict.true_labels import class_finder
-from ..privacy import Privacy
-from ..streams.catalog import Catalog
-from ..streams.loader import Batch, BatchLoader
+from ..predict.outputs.export import export_classifier
+from ..predict.outputs.irreplaceable import refuse_replacing
+from ..predict.outputs.pictures import Gallery
+from ..streams.driver import drive
+from ..utils.devices import device_notice, find_device
+from ..utils.errors import UserError, require_choice, require_count, unknown
+from ..utils.files import PathLike
+from ..utils.log import info, warn
+from ..utils.privacy import Privacy
+from .results import SampleResults
 
 # One for each backbone, which several inferencers may share. A lock inside it could not be copied.
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -78,6 +76,7 @@ class AdaPromptInferencer(BaseInferencer):
         fast: Whether to give up a little accuracy for speed, as `--fast` does.
         workers: Processes that decode. By default none on a CPU, and up to 12 on a GPU.
         state: Saved state to go on from. It supplies the classes, templates and backbone.
+        store_features: Whether `fit`, `suggest` and `teach` keep the features of files on disk.
     """
 
     model: Method
@@ -96,10 +95,11 @@ class AdaPromptInferencer(BaseInferencer):
         fast: bool | None = None,
         workers: int | None = None,
         state: PathLike | None = None,
+        store_features: bool = True,
     ) -> None:
         if workers is not None:
             require_count('workers', workers, least=0)
-        self._options = {} if workers is None else dict(num_workers=workers)
+        self._workers, self._cached = workers, store_features
         choices: dict[str, Any] = dict(
             backbone=backbone,
             pretrained=pretrained,
@@ -160,22 +160,19 @@ class AdaPromptInferencer(BaseInferencer):
             skip_unreadable: Go on past a bad file. Its result has an `error` and no label.
         """
         images = self._images(inputs, channel_order)
-        samples = list[DataSample]()
-
-        def predict(batch: Batch) -> None:
-            samples.extend(own := self.forward(batch, adapt))
-            self._apply_taught_labels(own, batch[loader.prepared], loader)
-
         with self._lock:
-            loader = self._loader(images, batch_size, learns=adapt)
-            errors = self._play(loader, predict, skip_unreadable)
+            folder = self._folder(images, batch_size, learns=adapt, cached=False)
+            results = SampleResults(images, len(self.classes))
+            folder.on_unreadable = results.note if skip_unreadable else None
+            folder.stream(results, adapt)
+            samples = list(results.samples.values())
             if adapt and self.model.updates and samples:
                 labels = np.array([int(sample.pred_label_before) for sample in samples])
                 if advice := self.model.harm_advice(labels):
                     self._warn_once('harm', f'In this call, {advice}')
-            shown = [images[sample.sample_idx] for sample in samples]
-            self.visualize(shown, samples, show_dir, loader.reader.catalog)
-        return self.postprocess(_in_order(images, samples, errors), None, return_datasamples)
+            shown = [images[row] for row in results.samples]
+            self.visualize(shown, samples, show_dir, folder.catalog)
+        return self.postprocess(results.in_order(), None, return_datasamples)
 
     def fit(
         self,
@@ -189,16 +186,12 @@ class AdaPromptInferencer(BaseInferencer):
         """As a call, but the method takes the images as a whole, in whatever order they come."""
         images = self._images(inputs, channel_order)
         with self._lock:
-            loader = self._loader(images, batch_size, learns=True)
-            samples, prepared, errors = self._encode(loader, skip_unreadable)
-            if samples:
-                size = self._batch_size if batch_size is None else batch_size
-                before = [self.model.predict_untouched(part) for part in prepared.split(size)]
-                logits = self.model.fit(prepared, max(1, size // self.model.views), self._seed)
-                scores = logits.softmax(dim=-1).cpu()
-                with_predictions(samples, scores, torch.cat(before).argmax(dim=-1).cpu())
-                self._apply_taught_labels(samples, prepared, loader)
-        return self.postprocess(_in_order(images, samples, errors), None, return_datasamples)
+            folder = self._folder(images, batch_size, learns=True)
+            results = SampleResults(images, len(self.classes))
+            folder.on_unreadable = results.note if skip_unreadable else None
+            generator = torch.Generator().manual_seed(self._seed)  # As in `Method.fit`.
+            folder.fit(results, torch.randperm(len(images), generator=generator).numpy())
+        return self.postprocess(results.in_order(), None, return_datasamples)
 
     def teach(
         self,
@@ -208,7 +201,7 @@ class AdaPromptInferencer(BaseInferencer):
         channel_order: str = UNSTATED,
     ) -> None:
         """Learn from a class's name or number for each image. Those images keep their labels."""
-        require_teachable(self.model)
+        Teacher(self.model).require_teachable()
         images, find = self._images(inputs, channel_order), class_finder(self.classes)
         numbers: list[Any] = []
         for label in (
@@ -222,9 +215,7 @@ class AdaPromptInferencer(BaseInferencer):
                 f'There are {len(images)} images and {len(numbers)} labels. Give one each.'
             )
         with self._lock:
-            if images:
-                samples, features, _ = self._encode(loader := self._loader(images, learns=True))
-                self.model.teach(features, numbers, _fingerprints(samples, loader))
+            self._folder(images, learns=True).teach(numbers)
 
     def suggest(
         self,
@@ -238,15 +229,14 @@ class AdaPromptInferencer(BaseInferencer):
         require_count('count', count, least=0)
         given = self._inputs_to_list(inputs)
         with self._lock:
-            loader = self._loader(self._images(given, channel_order))
-            samples, prepared, _ = self._encode(loader, skip_unreadable)
-            rows = self.model.suggest(prepared, count, _fingerprints(samples, loader)).tolist()
-        return [given[samples[row].sample_idx] for row in rows]
+            folder = self._folder(self._images(given, channel_order))
+            folder.on_unreadable = (lambda error: None) if skip_unreadable else None
+            return [given[row] for row in folder.suggest(count)]
 
     def reset(self) -> None:
         """Forget the images so far. After `load`, this returns to the loaded state."""
         with self._lock:
-            self.model.restart()
+            State(self.model).restart()
 
     def save(self, path: PathLike) -> None:
         with self._lock, self._privacy.applied():
@@ -275,48 +265,28 @@ class AdaPromptInferencer(BaseInferencer):
             self._warn_once('order', BGR_WARNING)
         return [as_rgb_source(item, channel_order) for item in items]
 
-    def _loader(
-        self, images: Sequence[Source], batch_size: int | None = None, learns: bool = False
-    ) -> BatchLoader:
+    def _folder(
+        self,
+        images: Sequence[Source],
+        batch_size: int | None = None,
+        learns: bool = False,
+        cached: bool = True,
+    ) -> Folder:
         batch_size = self._batch_size if batch_size is None else batch_size
         require_count('batch_size', batch_size)
-        loader = self.preprocess(images, batch_size)
         if learns:
             self._privacy.add(images)
-            self.model.value_ranges = dict(loader.reader.catalog.ranges)
-        return loader
+        catalog, privacy = Catalog(stored=cached and self._cached), Privacy(images)
+        with privacy.applied():
+            catalog.survey(images)
 
-    def _apply_taught_labels(
-        self, samples: list[DataSample], prepared: Tensor, loader: BatchLoader
-    ) -> None:
-        if not (self.model.stage_chain and len(self.model.stage_chain.taught_features)):
-            return
-        labels = self.model.taught_labels(prepared, _fingerprints(samples, loader))
-        for sample, label in zip(samples, labels, strict=True):
-            if label >= 0:
-                certain = F.one_hot(label, len(self.model.classes)).float()
-                sample.set_pred_score(certain).set_pred_label(label[None])
+        def play(*arguments: Any, **options: Any) -> None:
+            with privacy.applied():  # The loader writes to the cache.
+                drive(*arguments, **options)
 
-    @staticmethod
-    def _play(loader: BatchLoader, take: Callable[[Batch], None], skip: bool) -> list[str]:
-        """Returns why each unreadable image was so, in their order."""
-        errors: list[str] = []
-        loader.on_unreadable = errors.append if skip else None
-        drive(loader, take)
-        return errors
-
-    def _encode(
-        self, loader: BatchLoader, skip: bool = False
-    ) -> tuple[list[DataSample], Tensor, list[str]]:
-        """The samples of those that can be read, what the method takes of them, and the errors."""
-        samples, parts = list[DataSample](), list[Tensor]()
-
-        def keep(batch: Batch) -> None:
-            samples.extend(batch['data_samples'])
-            parts.append(batch[loader.prepared])
-
-        errors = self._play(loader, keep, skip)
-        return samples, torch.cat(parts or [torch.empty(0)]), errors
+        return Folder(
+            self.model, images, catalog, batch_size, self._seed, workers=self._workers, play=play
+        )
 
     def _warn_once(self, topic: str, message: str) -> None:
         with self._lock:
@@ -334,17 +304,6 @@ class AdaPromptInferencer(BaseInferencer):
             return list(Inputs([inputs]).paths) if os.path.isdir(inputs) else [inputs]
         stacked = isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 4
         return list(inputs) if stacked or isinstance(inputs, list | tuple | Iterator) else [inputs]
-
-    def preprocess(self, inputs: Sequence[Source], batch_size: int = 1) -> BatchLoader:
-        catalog = Catalog()
-        catalog.ranges = Ranges(self.model.value_ranges)
-        catalog.survey(inputs)
-        loader = load_images(self.model, inputs, batch_size, self._seed, catalog)
-        loader.options = self._options
-        return loader
-
-    def forward(self, inputs: Batch, adapt: bool = True) -> list[DataSample]:
-        return self.model.test_step(inputs, adapt)
 
     def visualize(
         self,
@@ -379,24 +338,6 @@ class AdaPromptInferencer(BaseInferencer):
             pred_scores=sample.pred_score.numpy(),
             **path,
         )
-
-
-def _in_order(
-    images: Sequence[Source], samples: list[DataSample], errors: list[str]
-) -> list[DataSample]:
-    """One for each image: its own, or else one that has the next error."""
-    read, reasons = {sample.sample_idx: sample for sample in samples}, iter(errors)
-
-    def failed(row: int) -> DataSample:
-        path = dict(img_path=images[row]) if isinstance(images[row], str) else {}
-        return DataSample(metainfo=dict(path, sample_idx=row, error=next(reasons)))
-
-    return [read[row] if row in read else failed(row) for row in range(len(images))]
-
-
-def _fingerprints(samples: Sequence[DataSample], loader: BatchLoader) -> list[str]:
-    images = loader.reader.samples.domains[0].images
-    return [loader.reader.catalog.fingerprint(images[sample.sample_idx]) for sample in samples]
 
 
 def _is_coloured_array(image: object) -> bool:

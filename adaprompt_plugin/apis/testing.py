@@ -9,11 +9,11 @@ import torch.distributed as dist
 from mmengine.config import Config
 from mmengine.evaluator import DumpResults
 
-from ..engine.checks import check_config
-from ..errors import UserError
+from ..config.checks import check_config
 from ..evaluation.record import FILE_NAME
-from ..files import refuse_overwriting, require_writable, write_bytes
 from ..registry import RUNNERS, find_class
+from ..utils.errors import UserError
+from ..utils.files import refuse_overwriting, require_writable, write_bytes
 
 LISTS = ('ann_file', 'split_file')
 PICKLES = ('.pkl', '.pickle')

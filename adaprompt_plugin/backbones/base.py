@@ -16,15 +16,14 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 
-from ..devices import cpu_has_bfloat16, exact_float32, keep_freed_memory
-from ..errors import UserError, memory_bounded_by, require_count, require_finite
-from ..files import digest
-from ..log import warn
-from .blocks import has_hooks, norm_parameters
+from ..utils.devices import cpu_has_bfloat16, exact_float32, keep_freed_memory
+from ..utils.errors import UserError, memory_bounded_by, require_count, require_finite
+from ..utils.files import digest
+from ..utils.log import warn
+from .blocks import Encoder, has_hooks, norm_parameters
 from .description import OURS, Indescribable, describe, package_of, require_stock_code
-from .fast import CHECKED_IMAGES, REVISION, FastTower, first_faithful, half_precision
-from .text import TextTower
-from .text_encoding import Encoder
+from .fast.towers import CHECKED_IMAGES, REVISION, FastTower, first_faithful, half_precision
+from .text.tower import TextTower
 from .threads import side_by_side
 
 CPU_CHUNK_PIXELS = 8 * 224 * 224  # More than this falls out of the cache and runs slower.
@@ -41,6 +40,7 @@ class Backbone(nn.Module):
             and on a CPU a few, or a few for each thread.
     """
 
+    fast_sample_size = CHECKED_IMAGES  # The first images, which decide on the tower of `--fast`.
     out_indices = (0,)  # mmpretrain's vis_tsne.py reads this.
 
     def __init__(self, chunk_size: int | None = None) -> None:

@@ -20,6 +20,8 @@ ATTENTION_PARAMETERS = {'in_proj_weight', 'in_proj_bias', 'out_proj.weight', 'ou
 
 Layer = Callable[[Tensor], Tensor]
 
+Encoder = Callable[[Tensor], Tensor]
+
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
     """A hook expects open_clip's own tensors, so our shortcuts must be left out where one is."""

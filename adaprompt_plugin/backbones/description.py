@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..files import digest
+from ..utils.files import digest
 
 OURS = __name__.partition('.')[0]
 LIBRARIES = {OURS, 'torch', 'torchvision', 'timm', 'open_clip', 'mmengine', 'mmcv', 'mmpretrain'}

@@ -8,11 +8,11 @@ import open_clip
 import torch
 from torch import Tensor, nn
 
-from ..errors import UserError, first_line
 from ..registry import MODELS
+from ..utils.errors import UserError, first_line
 from .base import Backbone, Split, cut
+from .loading.weights import Weights
 from .open_clip import reads_class_token
-from .weights import Weights
 
 RENAMED = {  # Parts of open_clip's names for the weights, and mmpretrain's.
     'conv1': 'patch_embed.projection',

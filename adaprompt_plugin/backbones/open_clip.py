@@ -14,12 +14,12 @@ from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
-from ..errors import UserError
 from ..registry import MODELS
+from ..utils.errors import UserError
 from .base import Backbone, Split, cut
 from .blocks import first_outputs, has_hooks, is_standard, outputs, projected
-from .fast import FastTower, on_quick_layers
-from .weights import Weights
+from .fast.towers import FastTower, on_quick_layers
+from .loading.weights import Weights
 
 
 @MODELS.register_module()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import require_count
+from ..utils.errors import require_count
 from .held import Held
 
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from ..errors import UserError, require_flags
 from ..registry import BUFFERS
+from ..utils.errors import UserError, require_flags
 from .base import Buffer, Sample
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from mmengine.dataset import Compose
 from mmpretrain.datasets import PackInputs
 
-from ..errors import UserError
-from .images import read_image, refuse_system_files
+from ..images.decoding import read_image, refuse_system_files
+from ..utils.errors import UserError
 
 WHOLE = 'all'  # The name of the domain in a data set that has only one.
 

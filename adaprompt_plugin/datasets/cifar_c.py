@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from mmpretrain.datasets.categories import CIFAR10_CATEGORIES, CIFAR100_CATEGORIES
 
-from ..errors import UserError
-from ..files import file_digest
 from ..registry import DATASETS
+from ..utils.errors import UserError
+from ..utils.files import file_digest
 from .base import Domain
 from .corruptions import SEVERITIES, CorruptionDataset
 from .download import Archive, Layout

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UserError, first_line
 from ..registry import DATASETS
-from ..text_files import read_lines
+from ..utils.errors import UserError, first_line
+from ..utils.text_files import read_lines
 from .base import WHOLE, Domain, DomainDataset
 
 SOURCE = 'https://github.com/KaiyangZhou/CoOp/blob/main/DATASETS.md'

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import UserError, require_choice
+from ..utils.errors import UserError, require_choice
 from .base import Domain, DomainDataset
 
 GROUPS = dict(

@@ -12,9 +12,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..errors import UserError, first_line
-from ..files import PathLike, file_digest
-from ..log import info
+from ..utils.errors import UserError, first_line
+from ..utils.files import PathLike, file_digest
+from ..utils.log import info
 from .transfer import cause_of, size_of, transfer
 
 ASK_ABOVE_BYTES = 5e9

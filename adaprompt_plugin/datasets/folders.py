@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from more_itertools import always_iterable, map_reduce
 
-from ..errors import UserError, abridge, require_choice
-from ..log import warn
+from ..images.decoding import SYSTEM_FOLDERS, is_image_name
 from ..registry import DATASETS
-from ..text_files import fold
+from ..utils.errors import UserError, abridge, require_choice
+from ..utils.log import warn
+from ..utils.text_files import fold
 from .base import WHOLE, Domain, DomainDataset
-from .images import SYSTEM_FOLDERS, is_image_name
 
 # By the number of names in an image's path below the root.
 LAYOUTS = {2: '<class>/<image>', 3: '<domain>/<class>/<image>'}

@@ -4,12 +4,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError
+from ..images.decoding import read_image
 from ..registry import DATASETS
+from ..utils.errors import UserError
 from .base import Domain
 from .corruptions import BENCHMARK, EXTRA, GROUPS, CorruptionDataset
 from .download import Archive, Layout, fetch
-from .images import read_image
 from .wordnet import class_names, read_class_folders
 
 

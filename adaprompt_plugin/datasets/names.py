@@ -4,9 +4,9 @@ from typing import Any
 
 from mmpretrain.datasets import CustomDataset
 
-from ..class_names import Name, is_split
-from ..errors import UserError, abridge
-from ..list_marks import TwoReadings, named, read_marks
+from ..classes.list_marks import TwoReadings, named, read_marks
+from ..classes.names import Name, is_split
+from ..utils.errors import UserError, abridge
 from .base import classes_of
 from .folders import ClassFolders, DomainFolders
 

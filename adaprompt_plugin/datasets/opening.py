@@ -9,11 +9,11 @@ from typing import Any
 from mmengine.registry import DefaultScope
 from mmpretrain.datasets import CustomDataset
 
-from ..class_lists import listed_names
-from ..errors import UserError, first_line
+from ..classes.lists import listed_names
+from ..images.decoding import is_image_name
 from ..registry import DATASETS, find_class
-from ..text_files import read_lines
-from .images import is_image_name
+from ..utils.errors import UserError, first_line
+from ..utils.text_files import read_lines
 from .names import without_marks, worded_classes_of
 from .samples import extra_steps
 

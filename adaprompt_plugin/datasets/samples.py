@@ -8,10 +8,10 @@ import numpy as np
 from mmpretrain.structures import DataSample
 from PIL import Image
 
-from ..errors import UserError, first_line
-from ..notices import warn_once
+from ..images.decoding import as_rgb_source, read_image
+from ..utils.errors import UserError, first_line
+from ..utils.notices import warn_once
 from .base import Domain, DomainDataset, offsets
-from .images import as_rgb_source, read_image
 
 Sample = dict[str, Any]
 Step = Callable[[Sample], Sample]

@@ -8,7 +8,7 @@ import requests
 from tqdm import tqdm
 from urllib3.exceptions import NewConnectionError
 
-from ..log import info
+from ..utils.log import info
 from ..version import __version__
 
 # Zenodo limits the clients that give only their library's name.

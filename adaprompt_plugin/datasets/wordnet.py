@@ -8,10 +8,10 @@ import numpy as np
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 from timm.data import ImageNetInfo
 
-from ..errors import UserError, abridge, require_choice
-from ..log import info, warn
+from ..images.decoding import is_image_name
+from ..utils.errors import UserError, abridge, require_choice
+from ..utils.log import info, warn
 from .base import Domain
-from .images import is_image_name
 
 # Tiny-ImageNet's classes, as ImageNet-1k indices.
 _TINY = """

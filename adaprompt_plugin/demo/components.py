@@ -9,8 +9,8 @@ from filelock import FileLock
 
 from ..backbones import OpenCLIP
 from ..datasets.cifar_c import ArrayCorruptions
-from ..files import cache_dir
 from ..registry import DATASETS, MODELS
+from ..utils.files import cache_dir
 from .digits import CLASSES, SHIFTS, write_shifted_digits
 from .training import train_toy_clip
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision.transforms.functional import gaussian_blur, rotate
 
 from ..datasets.corruptions import SEVERITIES
-from ..errors import UserError
+from ..utils.errors import UserError
 
 CLASSES = ('zero', 'one', 'two', 'three', 'four', 'five', 'six', 'seven', 'eight', 'nine')
 SIDE = 16

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from ..files import write_json
-from ..log import info
 from ..methods.adaprompt import TEMPLATES
+from ..utils.files import write_json
+from ..utils.log import info
 from .digits import CLASSES, SIDE, split_digits
 
 CONTEXT = 16

@@ -5,9 +5,9 @@ from typing import Any
 from mmengine.runner import Runner
 from mmpretrain.engine import VisualizationHook
 
-from ..errors import require_count
-from ..log import warn
 from ..registry import HOOKS
+from ..utils.errors import require_count
+from ..utils.log import warn
 
 
 @HOOKS.register_module()

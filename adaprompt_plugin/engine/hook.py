@@ -5,13 +5,14 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from ..config.defaults import protocol_of
 from ..datasets.names import worded_classes_of
-from ..errors import UserError, require_flags, require_number
-from ..log import info
 from ..methods import Method
+from ..methods.core.state import State
 from ..registry import HOOKS
-from ..settings import protocol_of
-from .loading import StreamLoader
+from ..streams.loading import StreamLoader
+from ..utils.errors import UserError, require_flags, require_number
+from ..utils.log import info
 from .run import Run
 from .stock_runner import adopt, start_options
 
@@ -64,9 +65,9 @@ class AdaptationHook(Hook):
     def before_test_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         model, stream = runner.model, runner.test_dataloader.stream
         if stream is not self.run.stream:
-            model.restart()
+            State(model).restart()
             if stream.state:
-                model.set_state(stream.state)
+                State(model).set(stream.state)
         if stream.position in stream.resets:
             model.reset()
         self.run.begin_batch(stream)

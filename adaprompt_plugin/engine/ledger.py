@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ..errors import UserError
-from ..files import file_digest, read_checked_json, write_bytes, write_checked_json
+from ..utils.errors import UserError
+from ..utils.files import file_digest, read_checked_json, write_bytes, write_checked_json
 
 FILE_NAME, FORMAT = '.adaprompt-files.json', 1
 

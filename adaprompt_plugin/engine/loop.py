@@ -8,13 +8,13 @@ import torch
 from mmengine.registry import LOOPS
 from mmengine.runner import Runner, TestLoop
 
-from ..errors import UserError, blaming
-from ..log import info
-from ..methods.model import with_predictions
-from ..stopping import StopRequest
+from ..methods.core.model import with_predictions
+from ..streams.driver import Progress, drive
 from ..streams.loader import Batch
 from ..streams.reader import Unreadable
-from .driver import Progress, drive
+from ..utils.errors import UserError, blaming
+from ..utils.log import info
+from ..utils.signals import StopRequest
 from .hook import adaptation_hook, stream_loader
 from .ranks import RankDied
 from .run import Run

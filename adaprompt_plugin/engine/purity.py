@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..buffers.held import Held
 from ..methods import Method
-from ..methods.guard import checked_inputs
+from ..methods.core.guard import checked_inputs
 from ..streams.loader import Batch
 from ..streams.plan import Stream
 

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from mmengine.dist import get_dist_info
 
-from ..errors import UserError, first_line, require_choice
-from ..log import info
-from ..stopping import StopRequest
+from ..utils.errors import UserError, first_line, require_choice
+from ..utils.log import info
+from ..utils.signals import StopRequest
 
 START_PATIENCE = timedelta(minutes=10)  # For every rank to have imported torch.
 PATIENCE = timedelta(days=365)  # One rank may download, or finish days after another.

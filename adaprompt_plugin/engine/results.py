@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import abridge
 from ..evaluation.metrics import at_chance
 from ..evaluation.record import (
     AVERAGED,
@@ -19,10 +18,11 @@ from ..evaluation.record import (
     Record,
     read_record,
 )
-from ..files import write_bytes, write_checked_json
-from ..log import warn
 from ..methods import Method
-from ..methods.state import read_state
+from ..methods.core.state import read_state
+from ..utils.errors import abridge
+from ..utils.files import write_bytes, write_checked_json
+from ..utils.log import warn
 
 PREDICTION_COLUMNS = ('domain', 'row', 'label', 'before', 'predicted', 'confidence')
 
@@ -34,7 +34,7 @@ def write_results(
     archive = io.BytesIO()
     np.savez_compressed(archive, format=PREDICTIONS_FORMAT, domains=names, **arrays)
     write_bytes(work_dir / PREDICTIONS, archive.getvalue())
-    model.config_settings = record['settings']['method']
+    model.provenance.settings = record['settings']['method']
     model.save_state(work_dir / 'adapted.pth')
     write_checked_json(work_dir / FILE_NAME, record)  # Last, since it marks the run as done.
 

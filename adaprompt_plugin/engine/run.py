@@ -11,16 +11,17 @@ import torch
 from mmengine.runner import Runner
 from mmpretrain.structures import DataSample
 
-from ..devices import device_notice, hardware, peak_memory
-from ..errors import UserError
+from ..config.defaults import differences
+from ..config.description import RunDescription
 from ..evaluation.record import FILE_NAME, make_record, score_domains
 from ..evaluation.table import results_table
-from ..log import info, warn
-from ..settings import differences
+from ..methods.core.state import State
 from ..streams.loader import Batch
 from ..streams.plan import Stream, deal, join
+from ..utils.devices import device_notice, hardware, peak_memory
+from ..utils.errors import UserError
+from ..utils.log import info, warn
 from . import purity, results, workdir
-from .description import RunDescription
 from .ranks import Ranks
 from .snapshots import Snapshots, describe_change
 
@@ -120,7 +121,7 @@ class Run:
         if self._unsaved and time.monotonic() - self._saved_at >= unless_within:
             stream = self._stream()
             needed = not stream.finished or stream is self.loader.streams[-1]
-            stream.state = self.model.get_state() if needed else None
+            stream.state = State(self.model).get() if needed else None
             stream.peak_memory = max(stream.peak_memory, peak_memory(self.model.backbone.device))
             self.snapshots.save(stream)
             self._unsaved, self._saved_at = False, time.monotonic()
@@ -141,7 +142,8 @@ class Run:
 
     def _conclude(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         streams, model = self.finished_streams(), self.model
-        model.set_state(streams[-1].state)  # As after one process that was never interrupted.
+        assert streams[-1].state
+        State(model).set(streams[-1].state)  # As after one process that was never interrupted.
         if any('held' in stream.columns for stream in streams):
             for stream in streams:  # An earlier release may have played some.
                 purity.add_columns(stream)

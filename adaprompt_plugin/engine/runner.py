@@ -17,11 +17,11 @@ from mmengine.logging import MMLogger
 from mmengine.runner import BaseLoop, Runner
 from torch import nn
 
+from ..config.checks import IDLE_KEYS, IDLE_LOADER_KEYS, check_config, idle_keys
 from ..datasets.opening import open_dataset
-from ..errors import UserError, blaming
-from ..log import warn
 from ..registry import MODELS, RUNNERS, build
-from .checks import IDLE_KEYS, IDLE_LOADER_KEYS, check_config, idle_keys
+from ..utils.errors import UserError, blaming
+from ..utils.log import warn
 from .hook import adaptation_hook, stream_loader
 from .ranks import Ranks, start_process_group
 

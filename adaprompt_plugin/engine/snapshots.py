@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..drafts import clear_drafts
-from ..errors import UserError, abridge
-from ..files import read_tensors, write_tensors
-from ..methods.state import FORMAT
-from ..settings import Settings, differences
+from ..config.defaults import Settings, differences
+from ..methods.core.state import FORMAT
 from ..streams.plan import Stream
+from ..utils.drafts import clear_drafts
+from ..utils.errors import UserError, abridge
+from ..utils.files import read_tensors, write_tensors
 from .workdir import SNAPSHOT_NAMES, SNAPSHOTS
 
 KIND = 'snapshot'
@@ -41,7 +41,7 @@ class Snapshots:
         done = {name: column[: stream.images_done] for name, column in stream.columns.items()}
         snapshot = dict(
             kind=KIND,
-            format=(stream.state or {}).get('format', 1),
+            format=FORMAT,
             settings=self.settings,
             position=stream.position,
             columns={name: torch.from_numpy(column) for name, column in done.items()},

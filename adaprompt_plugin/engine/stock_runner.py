@@ -9,8 +9,8 @@ from typing import Any
 from mmengine.registry import LOOPS
 from mmengine.runner import Runner, TestLoop
 
-from .description import checkpoint_path
-from .loading import StreamLoader
+from ..config.description import checkpoint_path
+from ..streams.loading import StreamLoader
 
 
 def start_options(runner: Runner) -> tuple[str | None, bool]:

@@ -10,9 +10,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 
-from ..errors import UserError
 from ..evaluation.record import FILE_NAME, read_record
-from ..log import info, warn
+from ..utils.errors import UserError
+from ..utils.log import info, warn
 from .ledger import Ledger
 
 LOCK, SNAPSHOTS, EARLIER = '.run.lock', 'snapshots', 'earlier'

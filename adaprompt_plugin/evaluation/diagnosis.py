@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..errors import UserError
+from ..utils.errors import UserError
 from .record import PREDICTIONS, PREDICTIONS_FORMAT, PURITY_COUNTS, Record
 
 COLUMNS = ('domain', 'label', 'before', 'predicted')

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UserError
-from ..files import PathLike, read_checked_json
+from ..utils.errors import UserError
+from ..utils.files import PathLike, read_checked_json
 from ..version import __version__
 from . import metrics
 

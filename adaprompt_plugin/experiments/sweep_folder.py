@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from more_itertools import map_reduce
 from pydantic import BaseModel, Field, TypeAdapter
 
-from ..errors import UserError
 from ..evaluation.record import FILE_NAME, read_record
-from ..files import read_checked_json, write_bytes, write_checked_json
+from ..utils.errors import UserError
+from ..utils.files import read_checked_json, write_bytes, write_checked_json
 
 MANIFEST, FORMAT = 'sweep.json', 2  # It is written as format 1 unless it has a grid.
 CLAIM, CLAIM_FORMAT = 'code.json', 1  # In the folder of a unit that runs a user's code.

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..buffers import Buffer
-from ..errors import require_choice, require_flags
-from ..functional import log_mean_softmax
+from ..ops.formulas import log_mean_softmax
 from ..registry import BUFFERS, MODELS, build
-from . import harm
-from .base import Cfg, Method
-from .classifier import Classifier
+from ..utils.errors import require_choice, require_flags
+from .core import harm
+from .core.base import Cfg, Method
+from .core.classifier import Classifier
 
 TEMPLATES = ['an image of a {}.', 'a colorful image of a {}.', 'a noisy picture of a {}.']
 

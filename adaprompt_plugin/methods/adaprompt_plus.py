@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import require_choice, require_flags, require_number
 from ..registry import MODELS
 from ..stages import Calibration, ClassPrior, Discriminant, LocalPrior
 from ..stages.chain import StageChain
-from . import harm
+from ..utils.errors import require_choice, require_flags, require_number
 from .adaprompt import AdaPrompt
-from .classifier import Classifier
-from .model import Cfg
+from .core import harm
+from .core.classifier import Classifier
+from .core.model import Cfg
 
 
 @MODELS.register_module()
@@ -30,7 +30,6 @@ class AdaPromptPlus(AdaPrompt):
     """
 
     stage_chain: StageChain
-    calls_its_stages = True
 
     def __init__(
         self,
@@ -66,6 +65,14 @@ class AdaPromptPlus(AdaPrompt):
 
     def classify(self, features: Tensor) -> Tensor:
         return self.stage_chain.classify(features, self.prompted(features))
+
+    def _step(self, inputs: Tensor) -> Tensor:
+        """Its stages are a part of `adapt_and_classify` and `classify`, and do not follow them."""
+        self.stage_chain.sparing = self._fits_sparingly()
+        return self.adapt_and_classify(inputs)
+
+    def _predict(self, inputs: Tensor) -> Tensor:
+        return self.classify(inputs)
 
     def prompted(self, features: Tensor) -> Tensor:
         return features @ self.linear_text(self.prompts()).T

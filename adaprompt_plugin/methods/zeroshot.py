@@ -1,9 +1,9 @@
 """CLIP as it is (Radford et al., ICML 2021)."""
 
-from ..functional import mean_text
+from ..ops.formulas import mean_text
 from ..registry import MODELS
-from .base import Method
-from .classifier import Classifier
+from .core.base import Method
+from .core.classifier import Classifier
 
 
 @MODELS.register_module()

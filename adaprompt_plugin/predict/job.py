@@ -6,31 +6,31 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, require_count
-from ..files import refuse_overwriting, require_writable
-from ..methods.state import read_state
-from ..methods.strangers import FEWEST_IMAGES
-from ..methods.teaching import cannot_be_taught
-from ..phrases import Classes
-from ..privacy import Privacy
+from ..classes.phrases import Classes
+from ..images.catalog import Catalog
+from ..methods.core.state import read_state
+from ..methods.core.teaching import cannot_be_taught
 from ..registry import STAGES
 from ..stages import TaughtLabels
-from ..streams.catalog import Catalog
-from .class_folders import classes_from_folders, labels_from_folders
-from .classes import check_names, class_numbers, read_classes
-from .export import check_export
-from .inputs import Inputs
-from .irreplaceable import refuse_replacing
-from .label_studio import check_tasks, interface_path
-from .label_tables import read_label_rows
-from .matching import Matcher, labels_nothing
+from ..utils.errors import UserError, require_count
+from ..utils.files import refuse_overwriting, require_writable
+from ..utils.privacy import Privacy
+from .inputs.class_folders import classes_from_folders, labels_from_folders
+from .inputs.classes import check_names, class_numbers, read_classes
+from .inputs.label_tables import read_label_rows
+from .inputs.matching import Matcher, labels_nothing
+from .inputs.paths import Inputs
+from .inputs.taught import Taught, taught_by
+from .inputs.true_labels import UNLABELLED, Labels, class_reader, labels_of
 from .model_spec import ModelSpec, specify_model
-from .pictures import Gallery
+from .outliers import FEWEST_IMAGES
+from .outputs.export import check_export
+from .outputs.irreplaceable import refuse_replacing
+from .outputs.label_studio import check_tasks, interface_path
+from .outputs.pictures import Gallery
+from .outputs.table import check_output
+from .outputs.tree import check_tree
 from .review.page import check_page
-from .taught import Taught, taught_by
-from .tree import check_tree
-from .true_labels import UNLABELLED, Labels, class_reader, labels_of
-from .writing import check_output
 
 ROW_OVERHEAD = 12  # Bytes of a row for each class in it, beside the name.
 
@@ -148,7 +148,7 @@ def _classes(job: Job, inputs: Inputs) -> Classes:
 
 def _check_method(job: Job, spec: ModelSpec, taught: Taught, images: int) -> None:
     stages = [stage['type'] for stage in spec.description.method.get('stages', ())]
-    if taught.lessons and not any(issubclass(STAGES.get(s), TaughtLabels) for s in stages):
+    if taught.to_teach and not any(issubclass(STAGES.get(s), TaughtLabels) for s in stages):
         raise cannot_be_taught(spec.method.__name__)
     if job.reject and spec.method.tunes_image_tower:
         raise UserError('--reject needs a method that leaves the image tower alone, such as auto.')

@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from ..backbones.lengths import tokenizing_tower
-from ..backbones.weights import HUB, LOCAL
-from ..class_names import Name
-from ..config import (
+from ..backbones.loading.weights import HUB, LOCAL
+from ..backbones.text.tokenizer import tokenizing_tower
+from ..classes.names import Name
+from ..classes.phrases import Classes, Phrases, described, phrases_of, with_saved_words, wordings
+from ..config.checks import check_config
+from ..config.defaults import flatten
+from ..config.description import RunDescription, asks_for_fast
+from ..config.loading import (
     choose_backbone,
     override,
     prompt_source,
@@ -22,18 +26,14 @@ from ..config import (
     set_prompt_source,
     shipped,
 )
-from ..devices import find_device
-from ..distinct_texts import require_distinct, require_fit
-from ..engine.checks import check_config
-from ..engine.description import RunDescription, asks_for_fast
-from ..errors import UserError, blaming, unknown
-from ..files import PathLike
 from ..methods import Method
-from ..methods.state import check_owner, read_state
-from ..phrases import Classes, Phrases, described, phrases_of, with_saved_words, wordings
-from ..prompts import check_classes
+from ..methods.core.state import check_owner, read_state
+from ..prompts.distinct_texts import require_distinct, require_fit
+from ..prompts.ensemble import check_classes
 from ..registry import MODELS, build, find_class
-from ..settings import flatten
+from ..utils.devices import find_device
+from ..utils.errors import UserError, blaming, unknown
+from ..utils.files import PathLike
 
 METHODS = '_base_/methods'
 DEFAULT_METHOD, DEFAULT_BACKBONE = 'adaprompt', 'vit_b16'
@@ -63,7 +63,7 @@ class ModelSpec:
         model = build(MODELS, self.cfg.model).to(self.device).eval()
         model.backbone.set_amp(self.description.amp)
         model.set_fast(self.description.fast)
-        model.config_settings = self.description.method
+        model.provenance.settings = self.description.method
         model.set_classes(self.worded_classes)
         if self.state:
             model.load_state(self.state)

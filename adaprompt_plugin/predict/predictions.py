@@ -7,7 +7,8 @@ import torch
 from mmpretrain.structures import DataSample
 from PIL import Image
 
-from ..streams.catalog import Catalog
+from ..images.catalog import Catalog
+from .inputs.true_labels import UNLABELLED
 
 
 class Predictions:
@@ -28,6 +29,7 @@ class Predictions:
         self.zero_shot = np.zeros(len(paths), np.int32)
         self.done = np.zeros(len(paths), bool)
         self.rejected = np.zeros(len(paths), bool)
+        self.taught = np.full(len(paths), UNLABELLED)  # The user's own labels.
         self.belonging: np.ndarray | None = None  # With --reject.
         self.writes_zero_shot = False
 
@@ -44,7 +46,7 @@ class Predictions:
         """With the user's own label, which is certain."""
         others = [other for other in self.labels[row].tolist() if other != label]
         self.labels[row], self.confidences[row] = [label, *others][: self.top_k], 0
-        self.confidences[row, 0], self.rejected[row] = 1, False
+        self.confidences[row, 0], self.rejected[row], self.taught[row] = 1, False, label
 
     def extras(self, row: int) -> dict[str, str | float | bool]:
         """The further columns that were asked for."""

@@ -7,8 +7,8 @@ from collections.abc import Generator
 import numpy as np
 import torch
 
-from ..errors import UserError
 from ..streams.loader import Batch
+from ..utils.errors import UserError
 
 
 class Spool:

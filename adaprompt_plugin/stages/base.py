@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..functional import TINY
+from ..ops.formulas import TINY
 
 HALF_TRUST = 64  # Images at which corrections have half their strength.
 RIDGE = 0.3  # As a share of the features' total variance.

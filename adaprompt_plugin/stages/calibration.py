@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ..functional import TINY
+from ..ops.formulas import TINY
 from ..registry import STAGES
 from .base import Pool, Stage
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UserError, require_count
-from ..neighbours import copies_among
+from ..ops.neighbours import copies_among
 from ..registry import STAGES, build
-from ..remembering import recall, remember
+from ..utils.errors import UserError, require_count
+from ..utils.remembering import recall, remember
 from .base import Pool, Stage
 from .taught_labels import TaughtLabels
 
@@ -28,6 +28,7 @@ class StageChain:
         if not isinstance(stages, list | tuple):
             raise UserError(f'stages is written [dict(type=..., ...), ...], not {stages!r}.')
         self.stages: list[Stage] = [build(STAGES, stage) for stage in stages]
+        self.listed = list(self.named_stages())  # A method may add stages of its own later.
         self.memory, self.interval, self.sparing = memory, interval, False
 
     @classmethod
@@ -46,12 +47,12 @@ class StageChain:
         return named
 
     @property
-    def lessons(self) -> TaughtLabels | None:
+    def taught(self) -> TaughtLabels | None:
         return next((stage for stage in self.stages if isinstance(stage, TaughtLabels)), None)
 
     @property
     def taught_features(self) -> Tensor:
-        return self.lessons.features if self.lessons else self.text[:0]
+        return self.taught.features if self.taught else self.text[:0]
 
     def start(self, text: Tensor) -> None:
         self.text = text
@@ -95,9 +96,9 @@ class StageChain:
         """Fit the images in memory, behind the taught ones that are not among them."""
         taught = self.taught_features
         features = torch.cat([taught[copies_among(taught, self.features) < 0], self.features])
-        if self.lessons and not len(self.features):
+        if self.taught and not len(self.features):
             logits = rescore(features)
-            return self.lessons.fit_alone(Pool(features, self.text, logits, logits, logits))
+            return self.taught.fit_alone(Pool(features, self.text, logits, logits, logits))
         return self.fit(features, rescore(features))
 
     def fit(self, features: Tensor, logits: Tensor) -> Tensor:
@@ -118,7 +119,7 @@ class StageChain:
         return self.overrule(features, logits.log_softmax(dim=-1))
 
     def overrule(self, features: Tensor, logits: Tensor) -> Tensor:
-        return self.lessons.overrule(features, logits) if self.lessons else logits
+        return self.taught.overrule(features, logits) if self.taught else logits
 
     def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor] | None:
         linear: tuple[Tensor, Tensor] | None = weight, bias

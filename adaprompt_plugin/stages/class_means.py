@@ -2,9 +2,9 @@
 
 import torch
 
-from ..errors import require_number
-from ..functional import classmates, membership
+from ..ops.formulas import membership, same_class_pairs
 from ..registry import STAGES
+from ..utils.errors import require_number
 from .base import LinearStage, Pool
 from .discriminant import whitener
 
@@ -35,7 +35,7 @@ class ClassMeans(LinearStage):
             sums, counts = members.T @ white, members.sum(dim=0) + 1
             # Only pairs of different images count. Noise would lengthen a small class's mean.
             pairs = sums.square().sum(dim=-1) - lengths @ members.square()
-            scarcity = FEWEST_CLASSMATES / classmates(members).clamp(min=FEWEST_CLASSMATES)
+            scarcity = FEWEST_CLASSMATES / same_class_pairs(members).clamp(min=FEWEST_CLASSMATES)
             strength = self.strength * (1 - scarcity)
             # x.m - |m|^2 / 2 for the others' mean m, in few passes over a large pool. It is
             # (along * counts - pairs / 2) / (counts - members)^2.

@@ -5,9 +5,9 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import require_flags
-from ..functional import TINY, entropy
+from ..ops.formulas import TINY, entropy
 from ..registry import STAGES
+from ..utils.errors import require_flags
 from .base import Pool, ShiftStage
 
 FULL_SKEW = 0.125  # The predicted classes' relative spread at which a stream counts as skewed.

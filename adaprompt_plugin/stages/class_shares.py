@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..errors import require_flags, require_number
-from ..functional import TINY, classmates, membership
+from ..ops.formulas import TINY, membership, same_class_pairs
 from ..registry import STAGES
+from ..utils.errors import require_flags, require_number
 from .base import Pool, ShiftStage
 from .class_prior import judge_balance
 
@@ -64,5 +64,5 @@ def log_shares(members: Tensor) -> Tensor:
 def unevenness(members: Tensor) -> Tensor:
     """0 for even classes and 1 for a single one, by the chance that two images are classmates."""
     images, classes = members.shape
-    chance = (classmates(members) / max(1, images - 1)).clamp(min=1 / classes)
+    chance = (same_class_pairs(members) / max(1, images - 1)).clamp(min=1 / classes)
     return (classes - 1 / chance) / (classes - 1)

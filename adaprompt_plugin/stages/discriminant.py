@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..errors import require_number
-from ..functional import TINY
+from ..ops.formulas import TINY
 from ..registry import STAGES
+from ..utils.errors import require_number
 from .base import LinearStage, Pool
 from .class_prior import judge_balance
 

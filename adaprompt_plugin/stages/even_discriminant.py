@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..errors import require_number
 from ..registry import STAGES
+from ..utils.errors import require_number
 from .base import LinearStage, Pool
 from .class_prior import judge_balance
 from .discriminant import class_directions, whitener

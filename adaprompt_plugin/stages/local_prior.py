@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..functional import TINY
+from ..ops.formulas import TINY
 from ..registry import STAGES
 from .base import Pool, Stage
 

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import require_count
-from ..functional import TINY
-from ..neighbours import nearest, undirected
+from ..ops.formulas import TINY
+from ..ops.neighbours import nearest, undirected
 from ..registry import STAGES
+from ..utils.errors import require_count
 from .base import LinearStage, Pool, ridge_imitation
 
 ROUNDS = 4

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..fingerprints import same_pictures
-from ..functional import TINY
-from ..likeness import LABEL_NOISE, kernel, places
-from ..neighbours import copies_among
+from ..ops.formulas import TINY
+from ..ops.identity import same_pictures
+from ..ops.neighbours import copies_among
+from ..ops.similarity import LABEL_NOISE, kernel, places
 from ..registry import STAGES
 from .base import LinearStage, Pool, ridge_imitation
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..stopping import SIGNALS
+from ..utils.signals import SIGNALS
 from .reader import BatchReader, Unreadable
 
 MOST_WORKERS = 12
@@ -29,6 +29,11 @@ class Batch(dict[str, Any]):
     """
 
     reader: BatchReader
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Each image's position in its domain."""
+        return self['samples'][:, 1]
 
     def __missing__(self, key: str) -> Tensor:
         if key != 'inputs':
@@ -60,7 +65,7 @@ class BatchLoader:
     prepared: str
     device: torch.device
     options: dict[str, Any] = field(default_factory=dict)
-    on_unreadable: Callable[[str], None] | None = None
+    on_unreadable: Callable[[Unreadable], None] | None = None
     # The host's, spent on 'data' and to 'encode'. A GPU's work is in it only if `prepare` waits.
     seconds: Any = field(default_factory=Counter)
 
@@ -135,7 +140,7 @@ class BatchLoader:
         for error in read.pop('errors'):
             if not (self.on_unreadable and isinstance(error, Unreadable)):
                 raise error
-            self.on_unreadable(str(error))
+            self.on_unreadable(error)
         self.reader.catalog.unsaved += read.pop('examined')
         stored, places = read.pop('stored'), read.pop('places', None)
         if self.reader.store and places:

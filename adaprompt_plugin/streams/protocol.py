@@ -8,8 +8,8 @@ import numpy as np
 
 from ..datasets.base import Domain, domains_of
 from ..datasets.corruptions import SEVERITIES, CorruptionDataset
-from ..errors import UserError, require_choice, require_count, require_flags
-from ..log import warn
+from ..utils.errors import UserError, require_choice, require_count, require_flags
+from ..utils.log import warn
 from .sampler import generator
 
 DIRICHLET_ATTEMPTS = 100

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..datasets.images import pillow_settings
 from ..datasets.samples import Samples, pack, run_steps
-from ..errors import UserError
+from ..images.catalog import Catalog
+from ..images.decoding import pillow_settings
+from ..utils.errors import UserError
 from .augmentation import random_views
-from .catalog import Catalog
-from .store import FeatureStore, Place, image_key
+from .cache import FeatureCache, Place, image_key
 
 MAX_ASPECT = 200  # Resizing a thinner strip to the model's height could fill the memory.
 THREADS = 8  # The most images that are decoded at once.
@@ -27,6 +27,8 @@ Item = tuple[Any, Place | None, np.ndarray]  # A data sample, and its stored fea
 
 class Unreadable(UserError):
     """A fault of one image, which the others need not share."""
+
+    row: int  # The image's position in its domain.
 
 
 @dataclass
@@ -43,7 +45,7 @@ class BatchReader:
     augmix: bool = False
     seed: int = 0
     collate: Callable[[list[dict[str, Any]]], Any] | None = None
-    store: FeatureStore | None = None
+    store: FeatureCache | None = None
     needed_side: int | None = None  # Under `--fast`: JPEGs are decoded smaller, several at once.
     catalog: Catalog = field(default_factory=Catalog)
 
@@ -89,11 +91,17 @@ class BatchReader:
             values = self._pixels(sample, *row) if feature is None else feature
             return pack(sample), place, values
         except UserError as error:  # Raised in a worker, it would grow a traceback.
+            if isinstance(error, Unreadable):
+                error.row = row[1]
             return error
 
     def _place(self, index: int, row: int) -> Place | None:
         domain = self.samples.domains[index]
-        if not self.store or not (fingerprint := self.catalog.fingerprint(domain.images[row])):
+        # A program's own arrays seldom come twice, and would only fill the disk.
+        cacheable = self.samples.dataset is not None or isinstance(domain.images[row], str)
+        if not (self.store and cacheable) or not (
+            fingerprint := self.catalog.fingerprint(domain.images[row])
+        ):
             return None
         key = image_key(fingerprint, domain.upright, self.catalog.scaling(domain.images[row]))
         return self.samples.shelf(index), key

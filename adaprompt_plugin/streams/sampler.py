@@ -11,8 +11,8 @@ from mmengine.registry import DATA_SAMPLERS  # Not mmpretrain's: its vis_tsne.py
 from torch.utils.data import Sampler, SequentialSampler
 
 from ..datasets.base import Domain, domains_of, offsets
-from ..errors import UserError
-from ..files import digest
+from ..utils.errors import UserError
+from ..utils.files import digest
 
 
 def generator(seed: int, name: str) -> np.random.Generator:

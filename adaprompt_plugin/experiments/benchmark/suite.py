@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...engine.checks import check_config
-from ...errors import require_count
+from ...config.checks import check_config
 from ...evaluation.table import text_table
+from ...utils.errors import require_count
 from . import peers, timing
 from .photos import time_commands
 from .timing import Chunks, Stopwatch, in_new_process

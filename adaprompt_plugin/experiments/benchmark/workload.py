@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from mmengine.config import Config
 from torch import Tensor
 
-from ...config import load_config
+from ...config.loading import load_config
 from ...datasets.base import WHOLE, Domain, DomainDataset
 from ...datasets.cifar_c import CIFAR10C, CIFAR100C
 from ...datasets.wordnet import class_names
-from ...errors import UserError
 from ...methods import Method
 from ...registry import DATASETS
+from ...utils.errors import UserError
 
 BATCH = 64
 SCATTER = 0.1

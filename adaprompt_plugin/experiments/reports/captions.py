@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ...errors import abridge
+from ...utils.errors import abridge
 from .results import Entry
 from .titles import backbone_title, data_title, dataset_title, weights_title
 

@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ...errors import UserError, abridge, require_choice
+from ...config.defaults import Settings, comparable
 from ...evaluation.record import FILE_NAME, Record, read_record
-from ...files import digest
-from ...log import warn
-from ...settings import Settings, comparable
+from ...utils.errors import UserError, abridge, require_choice
+from ...utils.files import digest
+from ...utils.log import warn
 from ..sweep_folder import MANIFEST, UNITS_FOLDER, read_manifest
 from .choice import values_title
 from .exhibits import EXHIBITS

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ...errors import UserError, abridge
 from ...evaluation import diagnosis
 from ...evaluation.record import PREDICTIONS
-from ...log import warn
+from ...utils.errors import UserError, abridge
+from ...utils.log import warn
 from . import captions
 from . import diagnosis_figures as figures
 from .notes import notes

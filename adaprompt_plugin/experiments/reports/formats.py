@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from ...files import spreadsheet_text
+from ...utils.files import spreadsheet_text
 
 # An underscore inside a word has no meaning in Markdown.
 MARKDOWN_SPECIAL = re.compile(r'[\\`*\[\]<>&|$~#]|(?<![^\W_])_|_(?![^\W_])')

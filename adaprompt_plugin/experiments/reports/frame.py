@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from ...config.defaults import flatten
 from ...evaluation.record import AVERAGED
-from ...files import PathLike
-from ...settings import flatten
+from ...utils.files import PathLike
 from .collect import collect
 from .results import Entry
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from ...backbones.weights import Weights
-from ...errors import abridge
+from ...backbones.loading.weights import Weights
 from ...evaluation.metrics import at_chance
 from ...evaluation.record import Record
+from ...utils.errors import abridge
 from . import choice
 from .results import FEWER_IMAGES, Entry, domain_names
 from .titles import data_title, weights_title

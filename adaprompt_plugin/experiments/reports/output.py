@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ...engine.ledger import Ledger
 from ...engine.workdir import new_earlier_folder
-from ...errors import UserError, abridge
-from ...log import warn
+from ...utils.errors import UserError, abridge
+from ...utils.log import warn
 
 PAGE = 'index.html'
 IN_EVERY_PAGE = b': AdaPrompt report</title>'

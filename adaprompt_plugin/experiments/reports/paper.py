@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 from more_itertools import first, map_reduce
 
-from ...errors import abridge
+from ...utils.errors import abridge
 from .captions import caption
 from .comparison import LEVEL, Verdict, paired_test
 from .notes import notes

@@ -10,8 +10,8 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ...errors import require_choice
-from ...files import require_writable
+from ...utils.errors import require_choice
+from ...utils.files import require_writable
 from . import formats
 from .collect import collect
 from .exhibits import EXHIBITS

@@ -11,8 +11,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from more_itertools import first, map_reduce
 
+from ...config.defaults import differences
 from ...evaluation.record import Record, summarise
-from ...settings import differences
 from .timing import Timing
 from .titles import ZERO_SHOT, method_title
 

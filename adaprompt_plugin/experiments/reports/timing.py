@@ -6,7 +6,7 @@ from statistics import median
 from more_itertools import map_reduce
 
 from ...evaluation.record import Record
-from ...files import digest
+from ...utils.files import digest
 
 LOADING = 'loading_seconds'  # Only a run that could use stored features records this.
 

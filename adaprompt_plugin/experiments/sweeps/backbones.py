@@ -8,9 +8,9 @@ from typing import IO, Any
 import torch
 
 from ...backbones import Backbone
-from ...files import digest
+from ...config.defaults import plain
 from ...registry import MODELS, build
-from ...settings import plain
+from ...utils.files import digest
 
 
 class BackboneCopies:

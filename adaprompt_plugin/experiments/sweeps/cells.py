@@ -5,8 +5,8 @@ from typing import Any
 
 from more_itertools import collapse
 
+from ...config.defaults import plain
 from ...evaluation.record import FILE_NAME, read_record
-from ...settings import plain
 from ..reports.choice import best, values_title
 from ..reports.results import Entry
 from .experiment import EntryConfig

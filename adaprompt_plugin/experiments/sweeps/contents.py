@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...datasets import Domain
-from ...streams.catalog import Catalog
+from ...images.catalog import Catalog
 
 MOST_READ = 20_000  # The files of a larger domain, such as ImageNet-C's, go by their sizes.
 

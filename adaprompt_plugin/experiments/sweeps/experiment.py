@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from mmengine.config import Config
 from more_itertools import always_iterable, collapse, unique_everseen
 
-from ...config import load_config, prompt_source, read_config, set_prompt_source, shipped
+from ...config.defaults import flatten, protocol_of
+from ...config.loading import load_config, prompt_source, read_config, set_prompt_source, shipped
 from ...datasets.corruptions import CorruptionDataset
-from ...errors import UserError, refuse_misspelt, require_choice, require_count
 from ...registry import DATASETS, MODELS, arguments, find_class, parameters
-from ...settings import flatten, protocol_of
+from ...utils.errors import UserError, refuse_misspelt, require_choice, require_count
 from ..reports.exhibits import EXHIBITS
 from ..reports.titles import condition_title
 from .grid import Candidate, check_grid, check_validation, combinations

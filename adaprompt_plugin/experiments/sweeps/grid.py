@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from mmengine.config import Config
 from more_itertools import unique_everseen
 
+from ...config.defaults import flatten, resolve_dataset
 from ...datasets.corruptions import CorruptionDataset
-from ...errors import UserError, abridge, require_choice
 from ...registry import DATASETS, find_class, parameters
-from ...settings import flatten, resolve_dataset
+from ...utils.errors import UserError, abridge, require_choice
 
 MOST_CANDIDATES = 256
 # A grid over these would choose the easiest images, and not the best method.

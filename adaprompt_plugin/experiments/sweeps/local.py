@@ -13,7 +13,7 @@ from multiprocessing.context import BaseContext
 import torch
 from more_itertools import iter_except
 
-from ...stopping import Stopped, StopRequest
+from ...utils.signals import Stopped, StopRequest
 from .planning import PlannedUnit
 from .worker import KILLED, run_unit
 

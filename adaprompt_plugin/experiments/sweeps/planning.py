@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
-from ...backbones.weights import Weights
+from ...backbones.loading.weights import Weights
+from ...config.checks import check_config
+from ...config.defaults import Settings, plain
+from ...config.description import RunDescription, fingerprint
 from ...datasets.base import classes_of
 from ...datasets.opening import open_dataset
-from ...engine.checks import check_config
-from ...engine.description import RunDescription, fingerprint
-from ...errors import UserError
-from ...files import digest, file_digest
+from ...images.catalog import Catalog
 from ...registry import DATASETS, MODELS, find_class, parameters
-from ...settings import Settings, plain
-from ...streams.catalog import Catalog
 from ...streams.protocol import Protocol
+from ...utils.errors import UserError
+from ...utils.files import digest, file_digest
 from ..sweep_folder import Unit, read_inputs
 from .contents import contents_digest
 from .user_code import Code, CodeReader

@@ -16,8 +16,8 @@ from typing import Any
 import submitit
 from more_itertools import distribute, flatten
 
-from ...errors import UserError, first_line, require_count
-from ...stopping import Stopped
+from ...utils.errors import UserError, first_line, require_count
+from ...utils.signals import Stopped
 from .planning import PlannedUnit
 from .worker import run_unit
 

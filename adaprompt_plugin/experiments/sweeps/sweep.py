@@ -12,11 +12,11 @@ import torch
 from mmengine.device import get_device
 from more_itertools import collapse, flatten, map_reduce
 
-from ...devices import device_notice
-from ...errors import UserError, require_choice
 from ...evaluation.record import FILE_NAME, read_record
 from ...evaluation.table import text_table
 from ...registry import MODELS, build
+from ...utils.devices import device_notice
+from ...utils.errors import UserError, require_choice
 from ..sweep_folder import UNITS_FOLDER, add_inputs, update_manifest
 from . import slurm
 from .cells import Cell

@@ -19,8 +19,8 @@ from mmengine.registry import FUNCTIONS
 from mmpretrain.registry import DATA_SAMPLERS, TRANSFORMS
 from more_itertools import first_true
 
-from ...files import digest
 from ...registry import BUFFERS, DATASETS, MODELS, OPTIMIZERS, STAGES
+from ...utils.files import digest
 
 REGISTRIES = (MODELS, BUFFERS, STAGES, OPTIMIZERS, DATASETS, TRANSFORMS, DATA_SAMPLERS, FUNCTIONS)
 NOT_THE_USERS = {

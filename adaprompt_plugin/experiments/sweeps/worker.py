@@ -17,12 +17,12 @@ from mmengine.logging import MMLogger
 from mmengine.utils import import_modules_from_strings
 from torch import nn
 
-from ...devices import forget_peak_memory
 from ...engine.runner import StreamRunner
-from ...errors import UserError, first_line
 from ...evaluation.record import FILE_NAME
-from ...files import write_bytes
-from ...stopping import Stopped
+from ...utils.devices import forget_peak_memory
+from ...utils.errors import UserError, first_line
+from ...utils.files import write_bytes
+from ...utils.signals import Stopped
 from ..sweep_folder import ERROR, LOCK, LOG, is_damaged_archive
 from .backbones import BackboneCopies
 from .planning import PlannedUnit

@@ -12,12 +12,12 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from ...errors import UserError
-from ...files import PathLike, digest, replacing, require_writable
-from ...streams.store import image_key
-from ..label_rows import LabelRow
+from ...streams.cache import image_key
+from ...utils.errors import UserError
+from ...utils.files import PathLike, digest, replacing, require_writable
+from ..inputs.label_rows import LabelRow
+from ..inputs.taught import Taught
 from ..predictions import Predictions
-from ..taught import Taught
 from .sample import random_sample
 
 MOST_IMAGES = 50_000

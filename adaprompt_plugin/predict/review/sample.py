@@ -4,9 +4,9 @@ from pathlib import Path
 
 from more_itertools import unique_everseen
 
-from ...files import digest
+from ...utils.files import digest
+from ..inputs.taught import Taught
 from ..predictions import Predictions
-from ..taught import Taught
 
 SAMPLE = 100  # Of a small folder, a fifth.
 
@@ -14,7 +14,7 @@ SAMPLE = 100  # Of a small folder, a fifth.
 def random_sample(predictions: Predictions, taught: Taught) -> list[int]:
     """In the order of their fingerprints, so that the next page asks for the same pictures."""
     content = predictions.fingerprints.__getitem__
-    rows = sorted(set(predictions.rows()).difference(taught.lessons))
+    rows = sorted(set(predictions.rows()).difference(taught.to_teach))
     ordered = sorted(unique_everseen(rows, content), key=content)
     if (checked := taught.sample) != ordered[: len(checked)]:
         # A sample that an earlier release drew goes on in its own order.

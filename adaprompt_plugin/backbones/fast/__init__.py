@@ -1,0 +1,1 @@
+"""The quicker, less exact towers of `--fast`."""

@@ -1,0 +1,1 @@
+"""Finding and loading weights, in the formats that people have them in."""

@@ -1,0 +1,1 @@
+"""The text tower, and encoding many prompts through it quickly."""

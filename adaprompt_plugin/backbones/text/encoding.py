@@ -1,0 +1,112 @@
+"""The features of some texts, as a function of the context that replaces some of their tokens."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..blocks import Block, Encoder, attend, is_standard
+from .packing import FIXED, Tree, pack, take
+from .sampled_gradient import SAMPLE, SampledGradient
+
+CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
+
+Pieces = list[tuple[Encoder, int]]  # Each encodes some of the texts, in so many tokens.
+
+
+class TextEncoder:
+    """See `TextTower.encoder`."""
+
+    def __init__(self, text: Any, tokens: Tensor, slots: Tensor, max_tokens: int) -> None:
+        self.text, self.tokens, self.slots, self.max_tokens = text, tokens, slots, max_tokens
+        self.device = text.clip.logit_scale.device
+        self.size = min(max_tokens, CPU_PIECE_TOKENS) if self.device.type == 'cpu' else max_tokens
+        if text.packable:
+            trees, order = pack(tokens, slots, text.lengths(tokens), self.size)
+            self.trees = [tree.to(self.device) for tree in trees]
+            self.order = order.to(self.device)
+
+    def __call__(self, context: Tensor) -> Tensor:
+        """Under `--fast`, many texts go through quick layers, and their gradient is sampled."""
+        if not self.text.fast or len(self.tokens) <= 2 * SAMPLE or self.text.tuned:
+            return self.encode(context)
+        rough = self._packed and self.device.type == 'cpu' and not self.text.bfloat16
+        encode = partial(self.encode, blocks=self.text.rough_blocks if rough else None)
+        return SampledGradient.apply(context, encode, self._encoder_of)
+
+    def encode(self, context: Tensor, blocks: list[Block] | None = None) -> Tensor:
+        if not self._packed:
+            return self._join(self._own_pieces(), context)
+        tower = self.text.tower
+        pieces: Pieces = [(partial(_tree_pass, tower, blocks, t), t.weight) for t in self.trees]
+        return self._join(pieces, context)[self.order]
+
+    @property
+    def _packed(self) -> bool:
+        return self.text.packable and not self.text.watched  # A hook may be added at any time.
+
+    def _encoder_of(self, rows: Tensor) -> Encoder:
+        return TextEncoder(self.text, self.tokens[rows], self.slots[rows], self.max_tokens).encode
+
+    def _own_pieces(self) -> Pieces:
+        length = None if self.text.watched else self.text.needed_length(self.tokens)
+        texts = torch.stack([self.tokens, self.slots])[..., :length].to(self.device)
+        parts = texts.split(max(1, self.size // texts.shape[-1]), dim=1)
+        return [(partial(_own_pass, self.text, *part), part[0].numel()) for part in parts]
+
+    def _join(self, pieces: Pieces, context: Tensor) -> Tensor:
+        features = []
+        remaining = sum(size for _, size in pieces)
+        with torch.autocast(context.device.type, torch.bfloat16, self.text.bfloat16, False):
+            for piece, size in pieces:
+                # The last pieces are held, since the backward pass frees those first.
+                if remaining > max(self.max_tokens, size) and context.requires_grad:
+                    features.append(checkpoint(piece, context, use_reentrant=False))
+                else:
+                    features.append(piece(context))
+                remaining -= size
+        return torch.cat(features).float()
+
+
+def _own_pass(text: Any, tokens: Tensor, slots: Tensor, context: Tensor) -> Tensor:
+    """open_clip's."""
+    if text.embedding is None:
+        return text.clip.encode_text(tokens)
+    with text.embedding.register_forward_hook(lambda _, __, out: _substitute(out, slots, context)):
+        return text.clip.encode_text(tokens)
+
+
+def _tree_pass(tower: Any, blocks: list[Block] | None, tree: Tree, context: Tensor) -> Tensor:
+    x = _substitute(tower.token_embedding(tree.tokens), tree.slots, context)
+    x = x + tower.positional_embedding[tree.positions]
+    mask, modules = torch.where(tree.visible, 0.0, -torch.inf), tower.transformer.resblocks
+    if all(map(is_standard, modules)):
+        x = _through_blocks(blocks or list(map(Block.in_float, modules)), tree, x, mask[:, None])
+    else:
+        x, mask = tree.in_rows(x), mask.repeat_interleave(modules[0].attn.num_heads, dim=0)
+        for module in modules:
+            x = module(x, attn_mask=mask)
+        x = take(tree.at_nodes(x), tree.ends)
+    x, projection = tower.ln_final(x), tower.text_projection
+    if projection is None:
+        return x
+    return projection(x) if isinstance(projection, nn.Linear) else x @ projection
+
+
+def _through_blocks(blocks: list[Block], tree: Tree, x: Tensor, mask: Tensor) -> Tensor:
+    for block in blocks:
+        query, key, value = block.heads(tree.in_rows(block.project(x[None]).squeeze(0)))
+        attended = tree.at_nodes(attend(query, key, value, mask.to(query.dtype)))
+        if block is blocks[-1]:  # From here on, no token sees another.
+            x, attended = take(x, tree.ends), take(attended, tree.ends)
+        x = block.add_mlp(block.add_attended(x[None], attended[None])).squeeze(0)
+    return x
+
+
+def _substitute(embeddings: Tensor, slots: Tensor, context: Tensor) -> Tensor:
+    # A one-hot product, not `context[slots]`, whose gradient is summed in no fixed order.
+    chosen = slots[..., None] == torch.arange(len(context), device=slots.device)
+    with torch.autocast(slots.device.type, enabled=False):
+        return torch.where(slots[..., None] == FIXED, embeddings, chosen.float() @ context)

@@ -1,0 +1,1 @@
+"""Class names: reading them from lists, and turning them into the words of a prompt."""

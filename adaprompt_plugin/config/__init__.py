@@ -1,0 +1,1 @@
+"""Loading a config, filling in its defaults, checking it, and describing the run."""

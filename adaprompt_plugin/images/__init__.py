@@ -1,0 +1,1 @@
+"""Finding pictures, decoding them, and knowing them by their content."""

@@ -1,0 +1,1 @@
+"""Our own methods for any folder: `auto` and `auto_tower`."""

@@ -1,0 +1,127 @@
+"""Auto: this project's method for a folder of any shape. See docs/auto.md."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.formulas import mean_text, membership, same_class_pairs
+from ...ops.neighbours import distinct, last_copies
+from ...prompts.templates import BROAD_TEMPLATES, TemplateContest
+from ...registry import MODELS
+from ...stages.chain import StageChain
+from ...utils.errors import require_flags
+from ..core.base import Method
+from ..core.classifier import Classifier
+from ..core.guard import guarded
+from ..core.model import Cfg
+
+STAGE_LIST = (
+    dict(type='ClassShares'),
+    dict(type='ClassMeans'),
+    dict(type='EvenDiscriminant'),
+    dict(type='NeighbourVote'),
+    dict(type='Calibration'),
+    dict(type='TaughtLabels'),
+    dict(type='LocalPrior'),
+)
+TEMPLATE_SAMPLE = 256  # On a stream, about this many of the remembered images choose the templates.
+
+
+@MODELS.register_module()
+class Auto(Method):
+    """Zero-shot CLIP with the templates that suit the images, followed by stages. Nothing is tuned.
+
+    Args:
+        broad_templates: Whether a broad list of templates competes with those of `prompts`.
+    """
+
+    remembered: tuple[str, ...] = ('text', 'template_weights')
+    fits_at_once = True
+    bears_merged_tokens = True  # They draw features towards the mean, which the stages take out.
+    stage_chain: StageChain
+
+    def __init__(
+        self,
+        backbone: Cfg,
+        broad_templates: bool = True,
+        stages: Sequence[Cfg] = STAGE_LIST,
+        memory: int = 4096,
+        interval: int = 64,
+        **kwargs: Any,
+    ) -> None:
+        require_flags(broad_templates=broad_templates)
+        super().__init__(backbone, stages=stages or [], memory=memory, interval=interval, **kwargs)
+        broad = BROAD_TEMPLATES if broad_templates else ()
+        self.contest = TemplateContest(self.backbone, self.prompts.templates, broad)
+
+    def start(self) -> None:
+        from_file = self.prompts.untouched[0] if self.prompts.file else None
+        self.contest.set_classes(self.worded_classes, from_file)
+        self.text = self.backbone.logit_scale * mean_text(self.prompts.untouched)
+        self.template_weights: dict[str, float] = {}
+
+    def adapt(self, features: Tensor) -> None:
+        if not (chain := self.stage_chain).due:
+            return
+        old, new = chain.features[: -chain.waiting], chain.features[-chain.waiting :]
+        # A copy of an image would vote for it, as if it were another.
+        rows = torch.arange(len(old), device=old.device)
+        old = old[last_copies(chain.features)[rows] == rows]
+        widened = has_widened(membership(self.classify(old)), membership(self.classify(new)))
+        chain.features = new if widened else torch.cat([old, new])
+        self.choose_templates(chain.features[:: max(1, len(chain.features) // TEMPLATE_SAMPLE)])
+
+    def classify(self, features: Tensor) -> Tensor:
+        return self.text_logits(features)
+
+    def text_logits(self, features: Tensor) -> Tensor:
+        return features @ self.text.T
+
+    def fit(self, features: Tensor, batch_size: int = 64, seed: int = 0) -> Tensor:
+        """Fit a whole set, with the images in memory. Its order and its copies have no effect."""
+        return guarded(self, self._fit, features, learn=False)
+
+    def _fit(self, features: Tensor) -> Tensor:
+        chain = self.stage_chain
+        pool, rows = distinct(torch.cat([features, chain.features, chain.taught_features]))
+        # They come sorted. Shuffled, the rows that stay in memory are a fair sample.
+        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
+        pool = pool[order]
+        self.choose_templates(pool)
+        logits = chain.fit_whole(pool, self.classify(pool))
+        self.updates += 1
+        return chain.overrule(features, logits[order.argsort()][rows[: len(features)]])
+
+    def refit_stages(self) -> Tensor:
+        if len(remembered := self.stage_chain.features):
+            self.choose_templates(remembered)
+        return super().refit_stages()
+
+    @torch.no_grad()
+    def choose_templates(self, features: Tensor) -> None:
+        logits = self.zero_shot(features)
+        self.template_weights = self.contest.weights(features, logits, self.template_weights)
+        self.text = self.backbone.logit_scale * self.contest.text(self.template_weights)
+
+    def own_classifier(self) -> Classifier:
+        return Classifier.from_text(self.text[None])
+
+    def findings(self) -> dict[str, Any]:
+        return dict(templates=self.template_weights) if self.template_weights else {}
+
+    def idle_advice(self) -> str:
+        return f'too few images came to adapt on. Give at least {self.stage_chain.gap}.'
+
+
+def has_widened(old: Tensor, new: Tensor) -> bool:
+    """Whether a stream of a few classes has gone on to many, which those few would mislead.
+
+    It compares the chances that two images are classmates, by these soft labels.
+    """
+    if min(len(old), len(new)) < 32:
+        return False
+    among_old, among_new = (same_class_pairs(part) / (len(part) - 1) for part in (old, new))
+    across = old.mean(dim=0) @ new.mean(dim=0)
+    return bool(torch.maximum(among_new, across) < 0.6 * among_old - 0.05)

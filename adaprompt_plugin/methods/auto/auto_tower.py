@@ -1,0 +1,258 @@
+"""AutoTower: `auto` behind an input filter and a tuned image tower. See docs/auto_tower.md."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ops.formulas import membership
+from ...registry import MODELS
+from ...utils.errors import UserError, require_finite, require_number
+from ..core.fitting import FolderFit, SampleReader
+from ..core.guard import guarded
+from ..core.model import Cfg
+from .auto import STAGE_LIST, Auto
+from .change import ChangeWatch
+from .filters import FILTERS
+from .own_size import at_height, own_height
+from .self_training import SelfTraining, best_filter, class_directions, is_varied
+
+HORIZON = 10_000  # The budget is the mean over so many images, and is spent on the first of them.
+LEAST_SPARE = 0.025  # Of the budget, enough to choose a filter.
+CHOOSING_COST = 0.55  # Filters are compared on smaller images, at no more than this cost each.
+BACKWARD_COST = 1.2  # Of a forward pass.
+PROBE = 64  # The first images. They choose the filter, and then show what tuning does.
+BATCH, FEWEST = 32, 8  # Images of an update, and enough for one.
+CHUNK = 16  # Images whose activations are held at once.
+PATIENCE = 256  # Images in a row that were not tuned on.
+STALE = 256  # The stages keep so many features of earlier weights, and half of the later ones.
+# A taught image's feature would go stale as the tower is tuned.
+STAGES = tuple(stage for stage in STAGE_LIST if stage['type'] != 'TaughtLabels')
+
+
+@MODELS.register_module()
+class AutoTower(Auto):
+    """Chooses a filter, tunes the normalisation layers while that pays, and watches for change.
+
+    Args:
+        budget: Encodings for each image, as the mean over the first 10,000 after a change.
+            Below 1 the tower gets smaller images.
+    """
+
+    tunes_image_tower = True
+    remembered = (
+        *Auto.remembered,
+        *('watch', 'changes', 'probe', 'filter', 'height', 'spent', 'course', 'optimizer'),
+    )
+    saved_options = ('budget',)
+
+    def __init__(
+        self,
+        backbone: Cfg,
+        budget: float = 1.16,
+        stages: Sequence[Cfg] = STAGES,
+        **kwargs: Any,
+    ) -> None:
+        require_number('budget', budget)
+        super().__init__(backbone, stages=stages, **kwargs)
+        self.budget, self.costs = budget, self.backbone.costs_by_side()
+        if not (sides := [s for s, cost in self.costs.items() if cost + LEAST_SPARE <= budget]):
+            least = min(self.costs.values()) + LEAST_SPARE + 0.005
+            raise UserError(f'With this backbone, budget must be at least {least:.2f}.')
+        self.side = sides[0]
+        self.unfreeze(self.backbone.norm_parameters())
+
+    def start(self) -> None:
+        super().start()
+        self.watch, self.changes = ChangeWatch(), 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self.probe = torch.empty(0, dtype=torch.uint8, device=self.backbone.device)
+        self.filter: str | None = None
+        self.height, self.spent, self.course = 0, 0.0, SelfTraining()
+        self.optimizer = self.build_optimizer(dict(type='Adam'))
+
+    @property
+    def settled(self) -> bool:
+        """Whether more of a shuffled set would change neither the filter nor the tower."""
+        return self.course.outcome is not None or self.course.passed_over >= PATIENCE
+
+    def _step(self, pixels: Tensor) -> Tensor:
+        require_finite(images := self._rgb(pixels))
+        # The stages teach the tower, so they must not wait for the end of a large batch.
+        return torch.cat([self._step_on(part) for part in images.split(PROBE)])
+
+    def _step_on(self, images: Tensor) -> Tensor:
+        if self.watch.sees_change(images):
+            self._start_again()  # These may be of both kinds, so the next make the probe.
+        elif len(self.probe) < PROBE:
+            self._add_to_probe(images)
+        tuning = not self.course.outcome
+        features = torch.cat([self._learn_from(part) for part in images.split(BATCH)])
+        if tuning and self.course.outcome == 'harm':
+            with torch.no_grad():
+                features = self._encode(images, self.filter)
+        return super()._step(features)
+
+    def _fits_sparingly(self) -> bool:
+        """Once the tower stands still, a fit for each batch costs a tenth more and adds little."""
+        return super()._fits_sparingly() or self.course.outcome is not None
+
+    def _rescorer(self) -> Callable[[Tensor], Tensor]:
+        return self.classify  # Its stages get features, which `_step_on` has encoded.
+
+    def _predict(self, pixels: Tensor) -> Tensor:
+        return super()._predict(self.plain_view(pixels))
+
+    def plain_view(self, inputs: Tensor) -> Tensor:
+        return self._encode(self._rgb(inputs), self.filter) if inputs.ndim == 4 else inputs
+
+    def classify_untouched(self, pixels: Tensor) -> Tensor:
+        with self.tuned_parameters.untouched():
+            return self.zero_shot(self.backbone.features(pixels))
+
+    def fit(self, features: Tensor, batch_size: int = 64, seed: int = 0) -> Tensor:
+        """Settle on a seeded shuffle of these pixels, and then fit all their features at once."""
+        pixels = torch.as_tensor(features)
+        order = torch.randperm(len(pixels), generator=torch.Generator().manual_seed(seed))
+
+        def read_sample(take: Callable[[Tensor], None], enough: Callable[[], bool]) -> None:
+            for rows in order.split(batch_size):
+                take(pixels[rows])  # Even if it had settled, since these may be another kind.
+                if enough():
+                    break
+
+        (fit := self.folder_fit(batch_size, seed)).prepare(read_sample)
+        parts = [fit.encode(part) for part in pixels.split(batch_size)]
+        return fit.finish(torch.cat(parts)) if len(pixels) else self.predict(pixels)
+
+    def folder_fit(self, batch_size: int, seed: int) -> FolderFit:
+        return SettleAndFit(self)
+
+    def check_latest_updates(self) -> None:
+        """A set may end between two checks, and would then be encoded with unchecked weights."""
+        if not self.course.outcome and self.course.images > self.course.checked_at:
+            self._check(last=False)
+
+    @torch.no_grad()
+    def fit_features(self, features: Tensor) -> Tensor:
+        """As `Auto.fit`, on features from the filter and the tower as they are now."""
+        if self.course.images:
+            self.stage_chain.features = features[:0]
+        return self._fit(features)
+
+    def own_classifier(self) -> None:  # type: ignore[override]
+        return None
+
+    def findings(self) -> dict[str, Any]:
+        tower = dict(filter=self.filter, side=self.side, changes=self.changes)
+        tower |= dict(tuned_on=self.course.images, outcome=self.course.outcome)
+        return dict(super().findings(), tower=tower)
+
+    def _start_again(self) -> None:
+        if self.filter or self.course.images:
+            self.tuned_parameters.assign(self.tuned_parameters.first_values)
+            self.stage_chain.start(self.stage_chain.text)
+        super().start()
+        self.changes += 1
+        self._begin()
+
+    @torch.no_grad()
+    def _add_to_probe(self, images: Tensor) -> None:
+        self.probe = torch.cat([self.probe, images.round().clamp(0, 255).byte()])[:PROBE]
+        if len(self.probe) < PROBE:
+            return
+        probe, cheap = self.probe.float(), [s for s, c in self.costs.items() if c <= CHOOSING_COST]
+        self.height, side = own_height(probe), min([self.side, *cheap[:1]])
+        views = {name: self._encode(probe, name, side) for name in (None, *FILTERS)}
+        self.spent += len(views) * PROBE * self.costs[side]
+        self.filter = best_filter(views, self.text)
+        if self.filter:
+            self.stage_chain.start(self.stage_chain.text)
+        if self._is_spent():
+            self.course.outcome = 'budget'
+        else:
+            logits = (
+                self.zero_shot(views[self.filter]) if side == self.side else self._probe_logits()
+            )
+            self.course.expect(logits, self.tuned_parameters.values())
+
+    def _learn_from(self, images: Tensor) -> Tensor:
+        """Their features. If the tower is still being tuned, they make one update."""
+        chain, course = self.stage_chain, self.course
+        with torch.no_grad():
+            ready = len(self.probe) == PROBE <= len(chain.features) and len(images) >= FEWEST
+            if course.outcome or not ready or not is_varied(self._teacher(chain.features[-PROBE:])):
+                course.passed_over += len(images)
+                return self._encode(images, self.filter)
+            directions = class_directions(chain.features, self._teacher(chain.features), self.text)
+        features = []
+        for part in images.tensor_split(math.ceil(len(images) / CHUNK)):
+            features.append((encoded := self._encode(part, self.filter)).detach())
+            pull = self._teacher(features[-1]) @ directions
+            (-((encoded - encoded.mean(dim=0)) * pull).sum() / BATCH).backward()
+        self.optimizer.param_groups[0]['lr'] = course.rate * len(images) / BATCH
+        self.descend(None, self.optimizer)
+        self.spent += BACKWARD_COST * len(images) * self.costs[self.side]
+        course.images, course.passed_over = course.images + len(images), 0
+        chain.features = chain.features[-(STALE + course.images // 2) :]
+        if (last := self._is_spent()) or course.check_is_due:
+            self._check(last)
+        return torch.cat(features)
+
+    @torch.no_grad()
+    def _check(self, last: bool) -> None:
+        self.tuned_parameters.assign(
+            self.course.check(self._probe_logits(), self.tuned_parameters.values(), last)
+        )
+        if self.course.outcome == 'harm':
+            self.stage_chain.start(self.stage_chain.text)
+
+    def _probe_logits(self) -> Tensor:
+        """Always at one size and with the untouched texts, so that only the tuning moves them."""
+        self.spent += PROBE * self.costs[self.side]
+        return self.zero_shot(self._encode(self.probe.float(), self.filter))
+
+    def _is_spent(self) -> bool:
+        """Whether too little is left for a check now, another update, and the check of that."""
+        cost = self.costs[self.side]
+        left = HORIZON * (self.budget - cost) - self.spent
+        return left < cost * (2 * PROBE + BACKWARD_COST * BATCH)
+
+    def _teacher(self, features: Tensor) -> Tensor:
+        return membership(self.stage_chain.classify(features, self.text_logits(features)))
+
+    def _rgb(self, pixels: Tensor) -> Tensor:
+        if not pixels.is_floating_point():
+            return pixels.float()
+        return 255 * (pixels.float() * self.backbone.std + self.backbone.mean)  # type: ignore[operator]
+
+    def _encode(self, images: Tensor, name: str | None, side: int | None = None) -> Tensor:
+        if name:
+            parts = [at_height(self.height, FILTERS[name], part) for part in images.split(CHUNK)]
+            images = torch.cat(parts)
+        if (side := side or self.side) != next(iter(self.costs)):
+            images = F.interpolate(images, side, mode='bicubic', antialias=True)
+        return self.backbone.features((images / 255 - self.backbone.mean) / self.backbone.std)  # type: ignore[operator]
+
+
+class SettleAndFit(FolderFit):
+    """Settles the filter and the tower on a sample, and then keeps only each image's feature."""
+
+    def __init__(self, model: AutoTower) -> None:
+        super().__init__(model.fit_features)
+        self.model = model
+
+    def prepare(self, read_sample: SampleReader) -> None:
+        def tune(pixels: Tensor) -> None:
+            self.model.step(pixels)
+
+        read_sample(tune, lambda: self.model.settled)
+        self.model.check_latest_updates()
+
+    def encode(self, inputs: Tensor) -> Tensor:
+        return guarded(self.model, self.model.plain_view, inputs, learn=False)

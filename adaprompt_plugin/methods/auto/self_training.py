@@ -1,0 +1,99 @@
+"""The judgements of `AutoTower`: which filter, whether to tune, towards what, and when to stop."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ops.formulas import TINY, same_class_pairs
+from .filters import AMPLIFYING
+
+# What a filter must gain, in standard errors and as a share. More contrast flatters any image.
+BARS = {False: (1.25, 0.02), True: (2, 0.07)}
+RATE, HALF_RATE = 3e-3, 512  # Adam's first learning rate, and the images after which it has halved.
+TEXT_PULL = 2  # Beside a class's mean image, whose pseudo-labels may be wrong.
+ENOUGH_CLASSES = 8
+CHECK_EVERY = 384
+LEAST_KEPT = 0.65  # Of as many of the surest third of the first labels as were likely right.
+LEAST_CHANGED = 0.04  # Of all the probe's labels, from one check to the next.
+
+Weights = dict[str, Tensor]
+
+
+def best_filter(views: dict[str | None, Tensor], text: Tensor) -> str | None:
+    """The one under whose features the top class leads the most, if it is clearly more."""
+    leads = {}
+    for name, features in views.items():
+        # Half of what all images share is taken for bias. The rest may be a frequent class.
+        logits = (features - features.mean(dim=0) / 2) @ text.T
+        leads[name] = logits.amax(dim=-1) - logits.mean(dim=-1)
+    gains: dict[str | None, float] = {None: 0}
+    for name in filter(None, views):
+        gain, (errors, share) = leads[name] - leads[None], BARS[name in AMPLIFYING]
+        if gain.mean() > torch.maximum(
+            errors * gain.std() / len(gain) ** 0.5, share * leads[None].mean()
+        ):
+            gains[name] = float(gain.mean())
+    return max(gains, key=gains.__getitem__)
+
+
+def is_varied(members: Tensor) -> bool:
+    """A tower that is tuned on a few classes loses the others."""
+    chance = same_class_pairs(members) / (len(members) - 1)
+    return bool(chance * min((members.shape[1] + 1) / 2, ENOUGH_CLASSES) < 1)
+
+
+def class_directions(features: Tensor, members: Tensor, text: Tensor) -> Tensor:
+    """Where each class's features should go: along its mean image, and along its text."""
+    counts = members.sum(dim=0)[:, None]
+    means = F.normalize(members.T @ (features - features.mean(dim=0)), eps=TINY)
+    return counts / (counts + 2) * means + TEXT_PULL * F.normalize(text - text.mean(dim=0))
+
+
+@dataclass
+class SelfTraining:
+    """The course of tuning, as seen on the probe. Its labels are those of the centred logits."""
+
+    images: int = 0
+    passed_over: int = 0  # Images since the last that it tuned on.
+    outcome: str | None = None  # Why it ended: 'harm', 'no gain' or 'budget'.
+    checked_at: int = 0
+    surest: dict[int, int] = field(default_factory=dict)  # Rows and their first labels.
+    likely_right: float = 0  # Of those, by their confidence. With many classes it is far from all.
+    labels: list[int] = field(default_factory=list)
+    weights: Weights = field(default_factory=dict)  # The latest that passed a check.
+
+    @property
+    def rate(self) -> float:
+        return RATE / (1 + self.images / HALF_RATE)
+
+    @property
+    def check_is_due(self) -> bool:
+        return self.images >= self.checked_at + CHECK_EVERY
+
+    def expect(self, logits: Tensor, weights: Weights) -> None:
+        confidences, labels = (logits - logits.mean(dim=0)).softmax(dim=-1).max(dim=-1)
+        self.labels, self.weights = labels.tolist(), weights
+        rows = confidences.argsort(descending=True, stable=True)[: len(labels) // 3].tolist()
+        self.surest = {row: self.labels[row] for row in rows}
+        self.likely_right = float(confidences[rows].sum())
+
+    def check(self, logits: Tensor, weights: Weights, last: bool) -> Weights:
+        """The weights to go on with."""
+        labels = (logits - logits.mean(dim=0)).argmax(dim=-1).tolist()
+        kept = sum(labels[row] == label for row, label in self.surest.items())
+        changed = sum(now != before for now, before in zip(labels, self.labels, strict=True))
+        if kept < LEAST_KEPT * self.likely_right:
+            self.outcome = 'harm'
+            return self.weights
+        if last or changed < LEAST_CHANGED * len(labels):
+            self.outcome = 'budget' if last else 'no gain'
+        self.checked_at, self.labels, self.weights = self.images, labels, weights
+        return weights
+
+    def state_dict(self) -> dict[str, object]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, object]) -> None:
+        vars(self).update(state)

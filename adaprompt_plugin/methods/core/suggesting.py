@@ -1,0 +1,72 @@
+"""Choosing the images that are most worth a label."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ...ops.neighbours import last_copies
+from ...ops.similarity import LABEL_NOISE, kernel, places
+from ...utils.errors import require_count
+from .guard import guarded
+from .state import State
+from .teaching import Teacher
+
+if TYPE_CHECKING:
+    from .base import Method
+
+CANDIDATES = 3000  # A larger set is sampled, since each choice takes quadratic time.
+MOST_CHOSEN = 500  # Further suggestions are simply the most doubtful images.
+
+
+def suggest(
+    model: 'Method', inputs: Tensor, count: int, fingerprints: Sequence[str] = ()
+) -> Tensor:
+    """The rows of `inputs`, the best first. The model is left as it was."""
+
+    def choose(inputs: Tensor) -> Tensor:
+        saved, features = State(model).get(), model.plain_view(inputs)
+        # Fitting a method that tunes the image tower would take as long as a run.
+        fits = model.fits_at_once and not model.tunes_image_tower
+        logits = model.fit(inputs) if fits else model.predict(inputs)
+        text_logits = model.text_logits(features)
+        State(model).set(saved)
+        known = Teacher(model).labels_of(inputs, fingerprints).to(features.device) >= 0
+        return most_worth_a_label(features, text_logits, logits, known, count)
+
+    require_count('count', count, least=0)
+    if not len(inputs):
+        return torch.empty(0, dtype=torch.long)
+    return guarded(model, choose, inputs, learn=False).cpu()
+
+
+def most_worth_a_label(
+    features: Tensor, text_logits: Tensor, logits: Tensor, known: Tensor, count: int
+) -> Tensor:
+    """Rows, each the one whose label would most lower the variance of the doubtful images.
+
+    `known` says which of the images have been taught.
+    """
+    rows = torch.arange(len(features), device=features.device)
+    unique = last_copies(features) == rows
+    doubt = 1 - (logits / 2).softmax(dim=-1).square().sum(dim=-1)
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
+    candidates = order[(unique & ~known)[order]][:CANDIDATES]
+    points = places(features, text_logits)
+    asked, answered = points[candidates], points[known][:CANDIDATES]
+
+    noise = LABEL_NOISE * torch.eye(len(answered), device=rows.device)
+    across = kernel(answered, asked)
+    explained = across.T @ torch.linalg.solve(kernel(answered, answered) + noise, across)
+    covariance, chosen = kernel(asked, asked) - explained, rows[:0]
+    for _ in range(min(count, MOST_CHOSEN, len(candidates))):
+        variances = covariance.diagonal() + LABEL_NOISE
+        worth = (doubt[candidates] @ covariance.square() / variances).index_fill(0, chosen, -1)
+        chosen = torch.cat([chosen, (best := worth.argmax())[None]])
+        covariance -= torch.outer(covariance[best], covariance[best] / variances[best])
+
+    chosen = candidates[chosen]
+    rest = (doubt + unique).index_fill(0, chosen, -1).masked_fill(known, -1)
+    ranked = rest.argsort(descending=True, stable=True)[: int((rest >= 0).sum())]
+    return torch.cat([chosen, ranked])[:count]

@@ -1,0 +1,25 @@
+"""TransCLIP: Zanella et al., "Boosting Vision-Language Models with Transduction" (NeurIPS 2024)."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...registry import MODELS
+from .transduction import Gaussians, Transduction, scatter
+
+SUREST = 8  # The images that give a class its first mean.
+
+
+@MODELS.register_module()
+class TransCLIP(Transduction[Gaussians]):
+    """Every class has a unit mean, and all share one diagonal covariance."""
+
+    fewest = SUREST
+
+    def first_mixture(self, features: Tensor, zero_shot: Tensor) -> Gaussians:
+        weights, rows = zero_shot.T.topk(SUREST)
+        means = F.normalize((weights[..., None] * features[rows]).sum(dim=1), dim=-1)
+        return Gaussians(means, features.new_tensor(1 / features.shape[1]))
+
+    def refit(self, features: Tensor, membership: Tensor, first: Gaussians) -> Gaussians:
+        means = F.normalize(membership.T @ features, dim=-1)
+        return Gaussians(means, scatter(features, membership, means).sum(dim=0) / len(features))

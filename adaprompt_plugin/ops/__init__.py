@@ -1,0 +1,1 @@
+"""Functions on tensors: formulas, neighbours and similarity."""

@@ -1,0 +1,41 @@
+"""Formulas that methods and stages share. Classes are the last dimension throughout."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+TINY = 1e-6
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Of the softmax, in nats."""
+    log_p = logits.log_softmax(dim=-1)
+    return -(log_p.exp() * log_p).sum(dim=-1)
+
+
+def membership(logits: Tensor) -> Tensor:
+    """Soft pseudo-labels. They are sharpened, or a class's look-alikes would pass for present."""
+    return (2 * logits).softmax(dim=-1)
+
+
+def same_class_pairs(members: Tensor) -> Tensor:
+    """How many others share an image's class, on average, by such soft labels."""
+    return (members.sum(dim=0).square().sum() - members.norm(dim=-1).square().sum()) / len(members)
+
+
+def log_mean_softmax(logits: Tensor) -> Tensor:
+    """The logarithm of the mean probabilities over the first dimension."""
+    return logits.log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(logits))
+
+
+def rank_views(logits: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    """The places of the `fraction` of views with the lowest entropy, and of the rest, in order."""
+    order = entropy(logits).argsort(dim=-1, stable=True)
+    kept = max(1, int(fraction * order.shape[-1]))
+    return order[..., :kept], order[..., kept:]
+
+
+def mean_text(text: Tensor) -> Tensor:
+    """One unit feature a class, from those of several prompts."""
+    return F.normalize(text.mean(dim=0), dim=-1)

@@ -1,0 +1,1 @@
+"""What a user brings: images, class files and labels."""

@@ -1,0 +1,48 @@
+"""The rows of a user's labels, from a table or from an export of Label Studio."""
+
+import os
+import re
+from contextlib import suppress
+
+from ...utils.errors import UserError
+from ...utils.files import PathLike
+from .classes import CLASS_HEADINGS
+from .label_rows import LabelRow
+from .label_studio_exports import read_export
+from .tables import Headings, read_columns
+
+HEADINGS = dict(
+    path=(
+        *('file', 'filename', 'filepath', 'name', 'id', 'photo', 'img', 'imgpath'),
+        *('image', 'imagename', 'imagepath', 'imagefile', 'imageid'),
+    ),
+    label=(*CLASS_HEADINGS, 'gtlabel', 'truelabel', 'groundtruth', 'target'),
+)
+OPTIONAL = dict(sample_order=['sampleorder'], sha256=[])
+WHOLE_NUMBER = re.compile(r'(\d+)(?:[.,]0*)?')  # A spreadsheet may write 3 as 3.0 or 3,00.
+
+
+def read_label_rows(table: PathLike) -> list[LabelRow]:
+    """The rows that have a label."""
+    if (rows := read_export(table)) is None:
+        cells = read_columns(table, HEADINGS, OPTIONAL)
+        rows = [_row(f'{table}, line {line}', *own) for line, own in cells]
+    return [row for row in rows if row.label]
+
+
+def has_columns(path: PathLike, columns: Headings) -> bool:
+    with suppress(UserError):
+        if os.fspath(path).lower().endswith(('.csv', '.tsv')):
+            return bool(read_columns(path, columns))
+    return False
+
+
+def _row(place: str, path: str, label: str, order: str, fingerprint: str) -> LabelRow:
+    number = WHOLE_NUMBER.fullmatch(order)
+    if order and not number:
+        raise UserError(f'{place}: sample_order is a whole number, not {order}.')
+    if fingerprint and not re.fullmatch('[0-9a-f]{64}', fingerprint.lower()):
+        raise UserError(
+            f'{place}: {fingerprint!r:.80} is no SHA-256. Restore it or empty the cell.'
+        )
+    return LabelRow(place, path, label, fingerprint.lower(), int(number[1]) if number else None)

@@ -1,0 +1,73 @@
+"""The true class of each image, from a table."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+
+from ...classes.names import name_key
+from ...utils.errors import UserError, unknown
+from ...utils.text_files import fold
+from .label_rows import LabelRow
+from .label_tables import WHOLE_NUMBER
+from .matching import Match
+
+UNLABELLED = -1
+
+ClassReader = Callable[[LabelRow], int]  # Gives the index of a row's class, or refuses the row.
+
+
+@dataclass
+class Labels:
+    values: np.ndarray  # For each image, the index of its class, or UNLABELLED.
+    unused: list[str] = field(default_factory=list)  # Paths in the table that name no image.
+
+
+def labels_of(matches: Sequence[Match], images: int, read: ClassReader) -> Labels:
+    labels, names = Labels(np.full(images, UNLABELLED)), dict[int, str]()
+    for match in matches:
+        row = match.row
+        if not match.images:
+            labels.unused.append(row.path or row.place)
+        for image in match.images:
+            if labels.values[image] not in (UNLABELLED, label := read(row)):
+                raise UserError(
+                    f'{row.place}: {row.path} has the label {names[image]!r} too. Keep one.'
+                )
+            labels.values[image], names[image] = label, row.label
+    return labels
+
+
+def class_reader(classes: Sequence[str], numbers: Mapping[int, str] = {}) -> ClassReader:
+    """A label is a class's name, or one of the `numbers` that the class file gives them."""
+    find_class = class_finder(classes)
+
+    def read(row: LabelRow) -> int:
+        number = WHOLE_NUMBER.fullmatch(row.label)
+        by_name = find_class(row.label)
+        by_number = find_class(numbers[n]) if number and (n := int(number[1])) in numbers else None
+        labels = {label for label in (by_name, by_number) if label is not None}
+        if len(labels) == 1:
+            return labels.pop()
+        if labels:
+            advice = f"{row.label} is one class's name and another's number. Reword that name."
+        elif not number:
+            advice = str(unknown('class', row.label, classes))
+        elif numbers:
+            advice = f'The class file has no number {row.label}. Add its class.'
+        else:
+            advice = (
+                f'{row.label} is not a class name. Write names in the place of numbers, or give '
+                'a class file that numbers them, such as {"0": "cat", "1": "dog"}.'
+            )
+        raise UserError(f'{row.place}: {advice}')
+
+    return read
+
+
+def class_finder(classes: Sequence[str]) -> Callable[[str], int | None]:
+    """Finds a class's index by its name. Small marks count only between equal names."""
+    exact = {fold(name): index for index, name in enumerate(classes)}
+    seen = {name_key(name): index for index, name in enumerate(classes)}
+    return cache(lambda name: exact.get(fold(name), seen.get(name_key(name))))

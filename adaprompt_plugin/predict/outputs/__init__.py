@@ -1,0 +1,1 @@
+"""What a run writes: tables, pictures, a sorted tree and exports."""

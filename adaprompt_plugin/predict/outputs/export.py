@@ -1,0 +1,69 @@
+"""The adapted classifier as safetensors or ONNX, for use without this package."""
+
+import json
+from pathlib import Path
+
+import safetensors.torch
+
+from ...methods import Method
+from ...methods.core.classifier import Classifier
+from ...utils.errors import UserError, require_finite
+from ...utils.files import PathLike, require_writable, write_bytes
+from . import onnx_export
+from .irreplaceable import refuse_replacing
+
+KIND, FORMAT = 'adaprompt classifier', 1
+
+
+def check_export(method: type[Method], path: PathLike) -> None:
+    """What can be told before the model is built."""
+    if Path(path).suffix.lower() not in ('.safetensors', '.onnx'):
+        raise UserError(f'Export into a file that ends in .safetensors or .onnx, not {path}.')
+    if method.tunes_image_tower or method.own_classifier is Method.own_classifier:
+        raise _has_no_classifier(method)
+    if _is_onnx(path):
+        onnx_export.require_exporter()
+    refuse_replacing({'The export': path})
+    require_writable(path)
+
+
+def classifier_of(model: Method, path: PathLike) -> Classifier:
+    if _is_onnx(path):
+        onnx_export.check_model(model)
+    if (classifier := Classifier.of(model)) is None:
+        raise _has_no_classifier(type(model))
+    return classifier
+
+
+def export_classifier(model: Method, path: PathLike) -> None:
+    check_export(type(model), path)
+    classifier = classifier_of(model, path)
+    tensors = {
+        name: tensor.detach().float().cpu().contiguous().clone()
+        for name, tensor in classifier._asdict().items()
+    }
+    for tensor in tensors.values():
+        require_finite(tensor)
+    metadata = dict(
+        kind=KIND,
+        format=str(FORMAT),
+        method=type(model).__name__,
+        classes=json.dumps(list(model.classes)),
+        backbone=json.dumps(model.backbone.identity),
+        preprocess=json.dumps(model.backbone.preprocess_cfg),
+    )
+    if _is_onnx(path):
+        write_bytes(path, onnx_export.as_onnx(model, classifier, metadata))
+    else:
+        write_bytes(path, safetensors.torch.save(tensors, metadata))
+
+
+def _is_onnx(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == '.onnx'
+
+
+def _has_no_classifier(method: type[Method]) -> UserError:
+    return UserError(
+        f'What {method.__name__} learns is not a fixed classifier on image features, so it cannot '
+        'be exported. Choose a method such as adaprompt.'
+    )

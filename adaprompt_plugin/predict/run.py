@@ -1,0 +1,214 @@
+"""One run of `adaprompt predict`, from the checks to the closing summary."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from ..methods import Method
+from ..methods.core.state import refuse_losing_labels
+from ..streams.driver import Progress, drive
+from ..streams.loader import Batch
+from ..streams.loading import shuffled_rows
+from ..utils.devices import device_notice
+from ..utils.errors import UserError, abridge
+from ..utils.files import write_json
+from ..utils.signals import Stopped, StopRequest
+from . import outliers
+from .folder import Folder
+from .inputs.true_labels import UNLABELLED
+from .job import Job, Plan, make_plan
+from .outputs.export import classifier_of, export_classifier
+from .outputs.label_studio import write_tasks
+from .outputs.report import Report, make_report
+from .outputs.summary import summarise
+from .outputs.table import write_predictions, write_unfinished
+from .outputs.tree import write_tree
+from .predictions import Predictions
+from .review.page import suggestion_count, write_page
+from .review.sample import random_sample
+
+
+def run_predict(job: Job) -> Report:
+    plan = make_plan(job, _tell)
+    model = plan.spec.build()
+    with plan.privacy.applied():
+        return _run(job, plan, model)
+
+
+def _run(job: Job, plan: Plan, model: Method) -> Report:
+    if job.export:
+        classifier_of(model, job.export)  # It may depend on the method's options.
+    _show(device_notice(model.backbone.device))
+    _show(f'Images: {len(plan.inputs.paths):,}. Classes: {abridge(map(repr, model.classes))}.\n')
+
+    _teach(job, plan, model)
+    if job.save_state:
+        refuse_losing_labels(job.save_state, model)
+    folder, predictions = _predict(job, plan, model)
+    # Loaded state may have been taught images that the table does not name.
+    known = (predictions.taught != UNLABELLED) & ~plan.taught.given
+    plan.taught.labels[np.flatnonzero(known)] = predictions.taught[known]
+    if job.reject:
+        _reject(folder, predictions)
+    report = make_report(predictions, plan.labels, model.updates, plan.taught) | model.findings()
+    report |= model.backbone.speed_settings
+    for row in np.flatnonzero(plan.taught.given).tolist():  # The report has scored the sample.
+        predictions.overrule(row, plan.taught.labels[row])
+    kept = _write(job, plan, folder, predictions, report)
+
+    saved = map(str, filter(None, job.outputs.values()))
+    remarks = _doubts(job, plan, model, predictions) + _remarks(job, plan, model, report)
+    if kept:
+        remarks.append(f'Copies kept, since they may be the last: {abridge(kept, 3)}.')
+    closing = [*remarks, f'Saved {", ".join(saved)}']
+    _show('\n\n'.join([summarise(report), '\n'.join(closing)]))
+    return report
+
+
+def _teach(job: Job, plan: Plan, model: Method) -> None:
+    files = [*plan.inputs.paths, *(row.path for row in plan.taught.elsewhere)]
+    if rows := plan.taught.to_teach:
+        folder = _folder(job, plan, model, [files[row] for row in rows])
+        folder.on_unreadable = lambda error: _tell(f'Not taught: {error}')
+        folder.teach(plan.taught.labels[rows].tolist())
+
+
+def _folder(job: Job, plan: Plan, model: Method, paths: Sequence[str]) -> Folder:
+    size = plan.spec.description.batch_size
+    return Folder(model, paths, plan.catalog, size, plan.spec.seed, workers=job.workers)
+
+
+def _predict(job: Job, plan: Plan, model: Method) -> tuple[Folder, Predictions]:
+    def play(batches: Any, take: Callable[[Batch], None], **options: Any) -> None:
+        with StopRequest().listening() as stop:
+            drive(batches, take, Progress(len(paths), _tell), stop, **options)
+        stop.raise_if_asked()
+
+    folder = _folder(job, plan, model, paths := plan.inputs.paths)
+    folder.order = None if job.keep_order else shuffled_rows(len(paths), plan.spec.seed)
+    tell_once = functools.cache(_tell)  # A second pass meets the same files again.
+    folder.on_unreadable = lambda error: tell_once(str(error))
+    folder.play, folder.keeps_features = play, bool(job.review or job.reject)
+    predictions = Predictions(paths, model.classes, job.top_k, plan.catalog)
+    predictions.writes_zero_shot = job.zero_shot
+    as_a_whole = not job.no_adapt and (job.second_pass or not job.keep_order)
+    try:
+        if as_a_whole and model.fits_at_once:
+            folder.fit(predictions)
+        else:
+            folder.stream(predictions, not job.no_adapt, job.second_pass and model.cumulative)
+    except (Exception, KeyboardInterrupt, Stopped):
+        if done := int(predictions.done.sum()):
+            place = write_unfinished(job.out, predictions)
+            _tell(f'The predictions so far, for {done:,} of {len(paths):,} images, are in {place}.')
+        raise
+    if not predictions.done.any():
+        raise UserError('None of the images could be read, so nothing was written.')
+    return folder, predictions
+
+
+@torch.no_grad()
+def _reject(folder: Folder, predictions: Predictions) -> None:
+    rows, features = folder.features()
+    if len(rows) < outliers.FEWEST_IMAGES:
+        _tell('Too few of the images could be read for --reject.')
+        return
+    features = F.normalize(features)
+    scores = outliers.belonging(features, folder.model.text_logits(features)).cpu().numpy()
+    predictions.belonging = np.zeros(len(predictions.paths))
+    predictions.belonging[rows], predictions.rejected[rows] = scores, scores < outliers.THRESHOLD
+    predictions.rejected[predictions.taught != UNLABELLED] = False
+
+
+def _suggestions(plan: Plan, folder: Folder, predictions: Predictions) -> list[int]:
+    """Among the images that have no label yet, and that are neither outliers nor the sample."""
+    model = folder.model
+    free = predictions.done & ~plan.taught.given & ~predictions.rejected
+    free[random_sample(predictions, plan.taught)] = False
+    count = suggestion_count(len(model.classes))
+    if model.tunes_image_tower:  # Asking it would encode everything again.
+        doubtful = predictions.confidences[:, 0].argsort(kind='stable')
+        return doubtful[free[doubtful]][:count].tolist()
+    free[[row for row in plan.taught.to_teach if row < len(free)]] = True  # It builds on these.
+    return folder.suggest(count, among=free)
+
+
+def _write(
+    job: Job, plan: Plan, folder: Folder, predictions: Predictions, report: Report
+) -> list[str]:
+    """Returns the copies in the sorted tree that may be the last of their pictures."""
+    model = folder.model
+    write_predictions(job.out, predictions)
+    if job.save_state:
+        model.save_state(job.save_state)
+    if job.report:
+        write_json(job.report, report)
+    if job.label_studio:
+        write_tasks(job.label_studio, predictions, type(model).__name__)
+    if job.review:
+        write_page(job.review, predictions, plan.taught, _suggestions(plan, folder, predictions))
+    kept = write_tree(job.sort_into, predictions, job.copy) if job.sort_into else []
+    if job.export:
+        export_classifier(model, job.export)
+    if plan.gallery:
+        for row in predictions.rows():
+            plan.gallery.draw(
+                row + 1, predictions.paths[row], plan.catalog, predictions.ranking(row)
+            )
+    return kept
+
+
+def _doubts(job: Job, plan: Plan, model: Method, predictions: Predictions) -> list[str]:
+    doubts, labels = [], predictions.zero_shot[predictions.done]
+    if not job.keep_order:  # The method saw them shuffled.
+        labels = np.random.default_rng(0).permutation(labels)
+    if model.backbone.random_weights:
+        doubts.append('THESE PREDICTIONS COME FROM RANDOM WEIGHTS. Set --pretrained.')
+    if not job.no_adapt and not model.updates and (advice := model.idle_advice()):
+        doubts.append(f'This run never adapted: {advice}')
+    if not job.no_adapt and model.updates and (advice := model.harm_advice(labels)):
+        doubts.append(f'Warning: {advice}')
+    if (checked := plan.taught.sample) and checked != random_sample(predictions, plan.taught)[
+        : len(checked)
+    ]:
+        doubts.append(
+            'The checked sample was drawn from other files, and says nothing of new ones.'
+        )
+    return doubts
+
+
+def _remarks(job: Job, plan: Plan, model: Method, report: Report) -> list[str]:
+    remarks = []
+    if job.second_pass and not (model.cumulative or model.fits_at_once):
+        remarks.append(
+            f'The second pass was skipped: {type(model).__name__} carries nothing from one image '
+            'to the next.'
+        )
+    if others := plan.inputs.passed_over:
+        remarks.append(f'Passed over as not images: {others.total():,} ({abridge(others)}).')
+    if plan.labels and (unlabelled := int((plan.labels.values == UNLABELLED).sum())):
+        remarks.append(f'Images without a label, left out of the accuracy: {unlabelled:,}.')
+    if plan.labels and (unused := plan.labels.unused):
+        remarks.append(f'Rows of {job.labels} that name none of the images: {abridge(unused, 3)}.')
+    if absent := [row.path for row in plan.taught.absent]:
+        remarks.append(f'Rows of {job.teach} that name no image: {abridge(absent, 3)}.')
+    if replaced := plan.taught.replaced:
+        remarks.append(f'Not the pictures that {job.teach} labelled: {abridge(replaced, 3)}.')
+    if unreadable := report['unreadable']:
+        remarks.append(f'Unreadable, and missing from {job.out}: {abridge(unreadable, 3)}.')
+    return remarks
+
+
+def _show(text: str) -> None:
+    """The terminal's encoding may lack a letter of a name, or a file's name may not be text."""
+    encoding = sys.stdout.encoding or 'utf-8'
+    print(text.encode(encoding, 'backslashreplace').decode(encoding), flush=True)
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)

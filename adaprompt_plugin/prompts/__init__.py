@@ -1,0 +1,1 @@
+"""Templates, the trainable prompt ensemble, and files of prompts."""

@@ -1,0 +1,193 @@
+"""Templates for many kinds of picture, and the choice among them that needs no label."""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from more_itertools import chunked
+from torch import Tensor
+
+from ..backbones import Backbone
+from ..backbones.text.packing import FIXED
+from ..classes.phrases import Classes, class_features, wordings
+from ..utils.log import info
+from .distinct_texts import filled
+
+PROBES = 32  # Templates are compared on this many classes, so the cost does not grow with more.
+WINNERS, FEWEST_WINNERS = 16, 8  # Only these templates are encoded for every class,
+WINNING_TEXTS = 8192  # so with many classes there are fewer of them.
+LEAD = 0.25  # In logits. Under --fast, a template needs it to take a winner's place.
+OWN_SHARE = 0.3  # Of the weight, which the method's own templates keep whatever wins.
+ROWS = TEXTS = TOKENS = 1024  # Images compared, texts packed and tokens encoded at once.
+
+BROAD_TEMPLATES = (
+    # Photographs
+    'a photo of a {}.',
+    'a photo of the {}.',
+    'a picture of {}.',
+    'a close-up photo of a {}.',
+    'a photo of a small {}.',
+    'a photo of a large {}.',
+    'a photo of my {}.',
+    'a photo of many {}.',
+    'a stock photo of a {}.',
+    'a snapshot of a {}.',
+    'an old photo of a {}.',
+    'a black and white photo of a {}.',
+    '{}',
+    # Poor photographs
+    'a blurry photo of a {}.',
+    'a low resolution photo of a {}.',
+    'a pixelated photo of a {}.',
+    'a noisy photo of a {}.',
+    'a dark photo of a {}.',
+    'a faded photo of a {}.',
+    'a bad photo of a {}.',
+    'a cropped photo of a {}.',
+    # Subjects
+    'a wildlife photo of a {}.',
+    'a photo of a {}, a type of animal.',
+    'a photo of a {}, a type of plant.',
+    'a photo of {}, a type of food.',
+    'a photo of a {}, a type of vehicle.',
+    'a portrait of a {} person.',
+    'a photo of a person doing {}.',
+    'a landscape photo of a {}.',
+    'a photo of the inside of a {}.',
+    'a street view of a {}.',
+    'a {} sign.',
+    # Products
+    'a product photo of a {}.',
+    'a {} on a white background.',
+    'a fashion photo of a {}.',
+    'a package of {}.',
+    'a toy {}.',
+    # Other cameras
+    'a satellite image of {}.',
+    'an aerial photo of a {}.',
+    'a map of {}.',
+    'a security camera image of a {}.',
+    'a trail camera photo of a {}.',
+    'an underwater photo of a {}.',
+    'a thermal image of a {}.',
+    'a video frame of {}.',
+    'a telescope image of a {}.',
+    # Surfaces
+    'a {} texture.',
+    'a {} pattern.',
+    'a close-up of a {} surface.',
+    'an inspection photo of a part with {}.',
+    'a photo of a leaf with {}.',
+    # Science and medicine
+    'a microscope image of {}.',
+    'a histology slide of {}.',
+    'an x-ray showing {}.',
+    'a medical scan showing {}.',
+    'a clinical photo of {}.',
+    'a specimen of {}.',
+    'a spectrogram of {}.',
+    # Art
+    'a drawing of a {}.',
+    'a pencil sketch of a {}.',
+    'a doodle of a {}.',
+    'a painting of a {}.',
+    'a cartoon of a {}.',
+    'clip art of a {}.',
+    'an illustration of a {}.',
+    'a 3d rendering of a {}.',
+    'a sculpture of a {}.',
+    'a silhouette of a {}.',
+    'an embroidered {}.',
+    # Screens and paper
+    'a screenshot of {}.',
+    'a {} in a video game.',
+    'an icon of a {}.',
+    'a logo of {}.',
+    'a diagram of {}.',
+    'a {} chart.',
+    'a scanned {} document.',
+    'a handwritten {}.',
+    'a poster of {}.',
+    'the symbol "{}".',
+)
+
+
+class TemplateContest:
+    """Weighs templates by how well they describe some images. A text is encoded once, if needed."""
+
+    def __init__(self, backbone: Backbone, own: Sequence[str], others: Sequence[str]) -> None:
+        self.backbone, self.own = backbone, own
+        self.offered = list(dict.fromkeys([*own, *others]))
+        self.templates = self.offered
+        self.names: list[list[str]] = []
+        self._encoded: dict[tuple[str, int], Tensor] = {}
+
+    def set_classes(self, classes: Classes, from_file: Tensor | None = None) -> None:
+        """The features (classes, dim) of a file of prompts compete as the one own template."""
+        if (names := wordings(classes)) != self.names:
+            self.names, self._encoded = names, {}
+            self.templates = self._those_that_fit()
+        self._probed = slice(None, None, math.ceil(len(names) / PROBES))
+        if from_file is not None:
+            for features in (from_file, from_file[self._probed]):
+                self._encoded[self.own[0], len(features)] = features
+
+    def weights(
+        self, features: Tensor, logits: Tensor, holders: Container[str] = ()
+    ) -> dict[str, float]:
+        """The winners, the best first, with the softmax of their mean top logits.
+
+        An image counts as far as its `logits` put it among the classes that are compared.
+        `holders` are the winners so far.
+        """
+        probed = self._probed
+        probes = self._encode(self.templates, self.names[probed])
+        tops = [torch.einsum('nd,tcd->ntc', part, probes).amax(-1) for part in features.split(ROWS)]
+        relevance = logits.log_softmax(dim=-1)[:, probed].logsumexp(dim=-1).softmax(dim=0)
+        scores = self.backbone.logit_scale * relevance @ torch.cat(tops)
+        count = min(WINNERS, max(FEWEST_WINNERS, WINNING_TEXTS // len(self.names)), len(scores))
+        # Under --fast, a near tie is not worth encoding another template for many classes.
+        sparing = self.backbone.fast and len(self.names) > PROBES
+        bonus = [LEAD * (sparing and template in holders) for template in self.templates]
+        winners = (scores + scores.new_tensor(bonus)).topk(count).indices
+        best, order = scores[winners].sort(descending=True, stable=True)
+        winners = winners[order]
+        templates = [self.templates[winner] for winner in winners.tolist()]
+        return dict(zip(templates, best.softmax(dim=0).tolist(), strict=True))
+
+    def text(self, weights: Mapping[str, float]) -> Tensor:
+        """One unit feature a class: the winners' weighted mean, mixed with the own templates'."""
+        # One by one, so that a feature's rounding does not depend on which others won with it.
+        won = torch.cat([weights[t] * self._encode([t], self.names) for t in weights]).sum(dim=0)
+        own = self._encode(self.own, self.names).mean(dim=0)
+        return F.normalize(won.lerp(own, OWN_SHARE), dim=-1)
+
+    def _those_that_fit(self) -> list[str]:
+        """A template that the text tower would cut for some class stays out of the contest."""
+        tower, words = self.backbone.text, [word for own in self.names for word in own]
+        fitting = [
+            template
+            for template in self.offered
+            if template in self.own
+            or not tower.overflows([filled(template, word) for word in words]).any()
+        ]
+        if left_out := len(self.offered) - len(fitting):
+            info(f'{left_out} broad templates are too long for the text tower, and are left out.')
+        return fitting
+
+    def _encode(self, templates: Sequence[str], names: Sequence[Sequence[str]]) -> Tensor:
+        """(templates, names, dim). Few texts at a time would leave the processor idle."""
+        tower, words = self.backbone.text, [word for own in names for word in own]
+        missing = [t for t in templates if (t, len(names)) not in self._encoded]
+        for group in chunked(missing, max(1, TEXTS // len(words))):
+            texts = [filled(t, word) for t in group for word in words]
+            tokens = tower.tokenize(texts)
+            encoder = tower.encoder(tokens, torch.full_like(tokens, FIXED), TOKENS)
+            _, no_context = tower.locate('')
+            features = F.normalize(encoder(no_context), dim=-1).split(len(words))
+            for template, own in zip(group, features, strict=True):
+                self._encoded[template, len(names)] = class_features(own, list(map(len, names)))
+        return torch.stack(
+            [self._encoded[t, len(names)].to(self.backbone.device) for t in templates]
+        )

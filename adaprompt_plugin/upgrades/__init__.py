@@ -1,0 +1,1 @@
+"""Files of earlier releases, upgraded as they are read."""

@@ -1,0 +1,1 @@
+"""Errors, logging, files, devices and signals. Nothing here knows about images or models."""

@@ -1,0 +1,111 @@
+"""Stand-ins for weights and data, in the published layouts."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import open_clip
+import torch
+import torch.nn.functional as F
+from mmpretrain.datasets.categories import CIFAR10_CATEGORIES
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from adaprompt_plugin.config.loading import read_config, shipped
+from adaprompt_plugin.registry import MODELS
+
+REPOSITORY = Path(__file__).parents[2]
+DIM = 32
+VISION = dict(image_size=32, patch_size=8, width=32, head_width=16, layers=2)
+TEXT = dict(context_length=77, vocab_size=49408, width=32, heads=2, layers=2)
+# With these, AdaPrompt's buffer fills within a batch or two of the small model.
+EAGER = ['--cfg-options', 'model.buffer.capacity=8', 'model.buffer.threshold=0.2']
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def refusal(self):
+        """The one line that a user's mistake gets."""
+        assert self.status == 1, self.out + self.err
+        (line,) = self.err.strip().splitlines()
+        return line
+
+
+def write_clip(folder, seed=0, **model_cfg):
+    """Save an open_clip model with seeded weights, and return its `local-dir:` name."""
+    cfg = dict(dict(embed_dim=DIM, vision_cfg=VISION, text_cfg=TEXT), **model_cfg)
+    cfg = {key: value for key, value in cfg.items() if value is not None}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / 'open_clip_config.json').write_text(json.dumps(dict(model_cfg=cfg)))
+    name = f'local-dir:{folder}'
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        weights = open_clip.create_model(name, load_weights=False).state_dict()
+    save_file(weights, folder / 'open_clip_model.safetensors')
+    return name
+
+
+def write_fitted_clip(folder):
+    """As `write_clip`, with both projections fitted to tell CIFAR-10's classes in `pictures`."""
+    name = write_clip(folder)
+    clip, _, preprocess = open_clip.create_model_and_transforms(name)
+    labels = np.arange(200) % 10
+    images = torch.stack([preprocess(Image.fromarray(p)) for p in pictures(labels, seed=99)])
+    starts = ['a photo of a', 'an image of a', 'a colorful image of a', 'a noisy picture of a']
+    texts = [f'{start} {word}.' for start in starts for word in CIFAR10_CATEGORIES]
+    tokens = open_clip.tokenize(texts + [text.removesuffix('.') for text in texts[:10]])
+    clip.visual.proj.data, clip.text_projection.data = torch.eye(DIM), torch.eye(DIM)
+
+    def ridge(x, penalty):
+        targets = F.one_hot(torch.arange(len(x)) % 10, DIM).float()
+        return torch.linalg.solve(x.T @ x + penalty * torch.eye(DIM), x.T @ targets)
+
+    weights = load_file(folder / 'open_clip_model.safetensors')
+    with torch.no_grad():
+        weights['visual.proj'] = ridge(clip.encode_image(images), 10).contiguous()
+        weights['text_projection'] = ridge(clip.encode_text(tokens), 0.1).contiguous()
+    save_file(weights, folder / 'open_clip_model.safetensors')
+    return name
+
+
+def pictures(labels, seed=0):
+    """A colour for each class, under noise."""
+    colours = np.random.default_rng(0).integers(0, 256, (1000, 1, 1, 3))[labels]
+    noise = np.random.default_rng(seed).normal(0, 40, (len(labels), 32, 32, 3))
+    return (colours + noise).clip(0, 255).astype(np.uint8)
+
+
+def write_cifar_c(folder, corruptions=('fog', 'snow', 'contrast'), rows=40, classes=10):
+    folder.mkdir(parents=True, exist_ok=True)
+    labels = np.tile(np.random.default_rng(0).permutation(rows) % classes, 5).astype(np.uint8)
+    np.save(folder / 'labels.npy', labels)
+    for seed, name in enumerate(corruptions):
+        np.save(folder / f'{name}.npy', pictures(labels, seed))
+    return folder
+
+
+def build_method(config, backbone, classes=None, **options):
+    """The model of a shipped method config. Options are dotted keys, as in `--cfg-options`."""
+    cfg = read_config(config, '_base_/methods')
+    cfg.merge_from_dict({f'model.{key}': value for key, value in options.items()})
+    if isinstance(backbone, str):
+        backbone = dict(type='OpenCLIP', name=backbone)
+    model = MODELS.build(dict(cfg.model, backbone=backbone))
+    if classes is not None:
+        model.set_classes(classes)
+    return model
+
+
+def shipped_methods():
+    return sorted(shipped('_base_/methods'))
+
+
+def read_results(work_dir):
+    """`results.json`, with the columns of `predictions.npz` under 'predictions'."""
+    record = json.loads(Path(work_dir, 'results.json').read_text())
+    return dict(record, predictions=dict(np.load(Path(work_dir, 'predictions.npz'))))
