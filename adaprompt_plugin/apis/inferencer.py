@@ -43,7 +43,7 @@ from ..utils.log import info, warn
 from ..utils.privacy import Privacy
 from .results import SampleResults
 
-# One for each backbone, which several inferencers may share. A lock inside it could not be copied.
+# Inferencers that share a backbone share a lock. A backbone that held its own could not be copied.
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 BGR_WARNING = (
     'Arrays are taken as BGR, as OpenCV reads them. If they are RGB, as from Pillow, pass '
@@ -52,7 +52,7 @@ BGR_WARNING = (
 
 
 class Unstated(str):
-    """A default that can be told from the same value, given."""
+    """A default value that differs by identity from the same value passed by a caller."""
 
 
 UNSTATED = Unstated('bgr')
@@ -71,7 +71,7 @@ class AdaPromptInferencer(BaseInferencer):
             needs none, and keeps its state.
         backbone: An open_clip model: a name, `hf-hub:REPOSITORY` or `local-dir:FOLDER`.
         templates: Prompts with `{}` for the class name, in the place of the method's own.
-        prompts: In their place too: a piece's name, a JSON of descriptions or a CoOp checkpoint.
+        prompts: The name of shipped prompts, a JSON of descriptions or a CoOp checkpoint.
         amp: Whether to use mixed precision.
         fast: Whether to give up a little accuracy for speed, as `--fast` does.
         workers: Processes that decode. By default none on a CPU, and up to 12 on a GPU.
@@ -124,7 +124,7 @@ class AdaPromptInferencer(BaseInferencer):
 
     @classmethod
     def from_state(cls, path: PathLike, **options: Any) -> Self:
-        """Of the method that saved this state, with its options. `classes` may add to its own."""
+        """Rebuild the method that saved this state. `classes` may add to the saved classes."""
         return cls(method_of(path), state=path, **options)
 
     @property
@@ -183,7 +183,7 @@ class AdaPromptInferencer(BaseInferencer):
         channel_order: str = UNSTATED,
         skip_unreadable: bool = False,
     ) -> list[Any]:
-        """As a call, but the method takes the images as a whole, in whatever order they come."""
+        """Fit all the images together and return their results. Their order does no harm."""
         images = self._images(inputs, channel_order)
         with self._lock:
             folder = self._folder(images, batch_size, learns=True)
@@ -225,7 +225,7 @@ class AdaPromptInferencer(BaseInferencer):
         channel_order: str = UNSTATED,
         skip_unreadable: bool = False,
     ) -> list[Any]:
-        """Those of the images that are most worth a label, the best first. A folder gives paths."""
+        """The images that are most worth a label, the best first. A folder gives paths."""
         require_count('count', count, least=0)
         given = self._inputs_to_list(inputs)
         with self._lock:

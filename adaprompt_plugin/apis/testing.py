@@ -48,7 +48,7 @@ def run_test(cfg: Config, out: str | None = None, out_item: str | None = None) -
         runner.test_evaluator.metrics.append(DumpWhole(out))
     metrics = runner.test()
     if out and item == 'metrics' and runner.rank == 0:
-        # Such as a confusion matrix, which JSON and YAML could not hold as it is.
+        # JSON and YAML cannot hold a tensor, such as a confusion matrix.
         plain = {k: v.tolist() if hasattr(v, 'tolist') else v for k, v in metrics.items()}
         dumped = mmengine.dump(plain, file_format=suffix[1:])
         write_bytes(out, dumped.encode() if isinstance(dumped, str) else dumped)

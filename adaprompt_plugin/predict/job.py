@@ -111,7 +111,7 @@ def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
     spec = specify_model(job.method, described, state=job.load_state, **job.model_options)
     _check_outputs(job, inputs.paths, spec)
 
-    # Reading every file may take long, so all that can be checked without it has been.
+    # Reading every file may take long, so it comes after the other checks.
     privacy, catalog = Privacy([*inputs.paths, job.load_state]), Catalog(stored=not job.no_store)
     with privacy.applied():
         catalog.survey(inputs.paths, tell)

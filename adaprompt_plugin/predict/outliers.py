@@ -7,8 +7,8 @@ from torch import Tensor
 from ..ops.formulas import TINY
 from ..ops.similarity import half_whitened, smoothed
 
-THRESHOLD = 0.35  # Below this, an image is taken for a stranger.
-FEWEST_IMAGES = 20  # Fewer say too little about what is usual.
+THRESHOLD = 0.35  # Below this, an image counts as an outlier.
+FEWEST_IMAGES = 20  # Fewer images say too little about what is usual.
 LEAST_USUAL = 0.1  # In a folder of one class, no image stands out for it.
 ROUNDS = 6
 
@@ -17,11 +17,11 @@ def belonging(features: Tensor, logits: Tensor) -> Tensor:
     """About 1 for an image that fits a class well, by this folder's standard, and 0 for none."""
     logits = logits - logits.mean(dim=-1, keepdim=True)
     probabilities, points = logits.softmax(dim=-1), half_whitened(features)
-    # It leads the other classes, less half of what every image gives that class.
+    # The top class's margin, after half of each class's mean logit is taken off as bias.
     lead = (logits - logits.mean(dim=0) / 2).amax(dim=-1)
-    # It stands out among the images, for some class.
+    # The image's highest z-score for any class.
     rank = ((logits - logits.mean(dim=0)) / (logits.std(dim=0, correction=0) + TINY)).amax(dim=-1)
-    # It looks like the surest images of its class.
+    # The image's similarity to the most confident images of its class.
     typical = F.normalize(probabilities.pow(4).T @ points)
     likeness = (points @ typical.T * probabilities).sum(dim=-1)
     signs = smoothed(torch.stack([lead, lead, rank, likeness], dim=-1), points, ROUNDS)

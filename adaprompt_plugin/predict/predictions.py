@@ -30,12 +30,12 @@ class Predictions:
         self.done = np.zeros(len(paths), bool)
         self.rejected = np.zeros(len(paths), bool)
         self.taught = np.full(len(paths), UNLABELLED)  # The user's own labels.
-        self.belonging: np.ndarray | None = None  # With --reject.
+        self.belonging: np.ndarray | None = None  # Only --reject sets it.
         self.writes_zero_shot = False
 
     def record(self, rows: np.ndarray, samples: Sequence[DataSample]) -> None:
         scores = torch.stack([sample.pred_score for sample in samples])
-        # Stable, so that a tie goes to the first class, as it does in `pred_label`.
+        # The sort is stable, so a tie goes to the first class, as it does in `pred_label`.
         confidences, labels = scores.sort(dim=1, descending=True, stable=True)
         self.labels[rows] = labels[:, : self.top_k].numpy()
         self.confidences[rows] = confidences[:, : self.top_k].numpy()
@@ -43,7 +43,7 @@ class Predictions:
         self.done[rows] = True
 
     def overrule(self, row: int, label: int) -> None:
-        """With the user's own label, which is certain."""
+        """Put the user's own label first, with confidence 1."""
         others = [other for other in self.labels[row].tolist() if other != label]
         self.labels[row], self.confidences[row] = [label, *others][: self.top_k], 0
         self.confidences[row, 0], self.rejected[row], self.taught[row] = 1, False, label
@@ -59,7 +59,7 @@ class Predictions:
         return extras
 
     def picture(self, row: int) -> Image.Image:
-        """As the model saw it, before resizing."""
+        """The image as the model saw it, before resizing."""
         return self.catalog.read(self.paths[row])
 
     def rows(self) -> list[int]:

@@ -29,6 +29,7 @@ from .outputs.summary import summarise
 from .outputs.table import write_predictions, write_unfinished
 from .outputs.tree import write_tree
 from .predictions import Predictions
+from .remarks import doubts, omissions
 from .review.page import suggestion_count, write_page
 from .review.sample import random_sample
 
@@ -42,7 +43,7 @@ def run_predict(job: Job) -> Report:
 
 def _run(job: Job, plan: Plan, model: Method) -> Report:
     if job.export:
-        classifier_of(model, job.export)  # It may depend on the method's options.
+        classifier_of(model, job.export)  # This refuses a method whose options rule an export out.
     _show(device_notice(model.backbone.device))
     _show(f'Images: {len(plan.inputs.paths):,}. Classes: {abridge(map(repr, model.classes))}.\n')
 
@@ -62,7 +63,7 @@ def _run(job: Job, plan: Plan, model: Method) -> Report:
     kept = _write(job, plan, folder, predictions, report)
 
     saved = map(str, filter(None, job.outputs.values()))
-    remarks = _doubts(job, plan, model, predictions) + _remarks(job, plan, model, report)
+    remarks = [*doubts(job, plan, model, predictions), *omissions(job, plan, model, report)]
     if kept:
         remarks.append(f'Copies kept, since they may be the last: {abridge(kept, 3)}.')
     closing = [*remarks, f'Saved {", ".join(saved)}']
@@ -126,15 +127,16 @@ def _reject(folder: Folder, predictions: Predictions) -> None:
 
 
 def _suggestions(plan: Plan, folder: Folder, predictions: Predictions) -> list[int]:
-    """Among the images that have no label yet, and that are neither outliers nor the sample."""
+    """The unlabelled rows to ask about. Outliers and the random sample are left out."""
     model = folder.model
     free = predictions.done & ~plan.taught.given & ~predictions.rejected
     free[random_sample(predictions, plan.taught)] = False
     count = suggestion_count(len(model.classes))
-    if model.tunes_image_tower:  # Asking it would encode everything again.
+    if model.tunes_image_tower:  # Such a model would have to encode every image again.
         doubtful = predictions.confidences[:, 0].argsort(kind='stable')
         return doubtful[free[doubtful]][:count].tolist()
-    free[[row for row in plan.taught.to_teach if row < len(free)]] = True  # It builds on these.
+    # The taught images are never suggested, but they show where the model needs no more labels.
+    free[[row for row in plan.taught.to_teach if row < len(free)]] = True
     return folder.suggest(count, among=free)
 
 
@@ -161,47 +163,6 @@ def _write(
                 row + 1, predictions.paths[row], plan.catalog, predictions.ranking(row)
             )
     return kept
-
-
-def _doubts(job: Job, plan: Plan, model: Method, predictions: Predictions) -> list[str]:
-    doubts, labels = [], predictions.zero_shot[predictions.done]
-    if not job.keep_order:  # The method saw them shuffled.
-        labels = np.random.default_rng(0).permutation(labels)
-    if model.backbone.random_weights:
-        doubts.append('THESE PREDICTIONS COME FROM RANDOM WEIGHTS. Set --pretrained.')
-    if not job.no_adapt and not model.updates and (advice := model.idle_advice()):
-        doubts.append(f'This run never adapted: {advice}')
-    if not job.no_adapt and model.updates and (advice := model.harm_advice(labels)):
-        doubts.append(f'Warning: {advice}')
-    if (checked := plan.taught.sample) and checked != random_sample(predictions, plan.taught)[
-        : len(checked)
-    ]:
-        doubts.append(
-            'The checked sample was drawn from other files, and says nothing of new ones.'
-        )
-    return doubts
-
-
-def _remarks(job: Job, plan: Plan, model: Method, report: Report) -> list[str]:
-    remarks = []
-    if job.second_pass and not (model.cumulative or model.fits_at_once):
-        remarks.append(
-            f'The second pass was skipped: {type(model).__name__} carries nothing from one image '
-            'to the next.'
-        )
-    if others := plan.inputs.passed_over:
-        remarks.append(f'Passed over as not images: {others.total():,} ({abridge(others)}).')
-    if plan.labels and (unlabelled := int((plan.labels.values == UNLABELLED).sum())):
-        remarks.append(f'Images without a label, left out of the accuracy: {unlabelled:,}.')
-    if plan.labels and (unused := plan.labels.unused):
-        remarks.append(f'Rows of {job.labels} that name none of the images: {abridge(unused, 3)}.')
-    if absent := [row.path for row in plan.taught.absent]:
-        remarks.append(f'Rows of {job.teach} that name no image: {abridge(absent, 3)}.')
-    if replaced := plan.taught.replaced:
-        remarks.append(f'Not the pictures that {job.teach} labelled: {abridge(replaced, 3)}.')
-    if unreadable := report['unreadable']:
-        remarks.append(f'Unreadable, and missing from {job.out}: {abridge(unreadable, 3)}.')
-    return remarks
 
 
 def _show(text: str) -> None:

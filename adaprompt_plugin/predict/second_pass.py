@@ -12,7 +12,7 @@ from ..utils.errors import UserError
 
 
 class Spool:
-    """It takes batches with `add`, and then gives them again, as a loader does."""
+    """Collects batches with `add`. Iterating gives them again, as a loader would."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115

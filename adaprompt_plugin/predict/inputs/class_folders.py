@@ -76,7 +76,7 @@ def _refuse_two_readings(inputs: Inputs, trails: Sequence[Trail]) -> None:
     names = sorted({folder for folder in _folders(inputs, trails) if folder})
     nested = map_reduce((t for t in trails if len(t) > 1), lambda t: t[0], lambda t: t[1], set)
     flat = {folder for folder, t in zip(inputs.folders, inputs.trails, strict=True) if not t}
-    # A train and a test can be pictured, so only a folder of another build than the rest is odd.
+    # 'train' and 'test' can be classes, so only a folder that is nested unlike the rest is odd.
     odd = set(nested) | (flat if any(inputs.trails) else set())
     splits = [name for name in names if is_split(name)]
     doubtful = [name for name in splits if name in odd]

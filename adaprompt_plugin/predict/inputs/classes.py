@@ -104,7 +104,7 @@ def _read_table(path: PathLike) -> ClassFile:
 
 
 def _grouped(path: PathLike, rows: list[Row], numbers: list[int]) -> ClassFile:
-    """A row for each phrase."""
+    """Read a table that has one row for each phrase."""
     classes: dict[str, list[str]] = {}
     spellings: dict[str, str] = {}
     for line, (name, phrase) in rows:
@@ -144,7 +144,7 @@ def _read_json(path: PathLike) -> ClassFile:
 
 
 def _numbered(given: list[Any] | dict[str, Any]) -> list[tuple[int, str]]:
-    """Of {"0": "dog"}, {"dog": 0}, [{"id": 0, "name": "dog"}] or Keras's ImageNet index."""
+    """Read {"0": "dog"}, {"dog": 0}, [{"id": 0, "name": "dog"}] or Keras's ImageNet index."""
     pairs: list[tuple[Any, Any]]
     if isinstance(given, list):
         pairs = [(row.get('id'), row.get('name')) for row in given if isinstance(row, dict)]

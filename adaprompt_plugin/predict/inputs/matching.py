@@ -48,7 +48,7 @@ class Matcher:
         self._by_ending = _ending_finder(paths)
 
     def match(self, rows: Sequence[LabelRow]) -> list[Match]:
-        """It refuses a table that fits the images badly, or in two ways."""
+        """Match every row. A table that fits the images badly, or in two ways, is refused."""
         by_path = [row for row in rows if not row.fingerprint]
         self.starts = self._starts_that_fit(by_path)
         whole = {_folder(row.path) for row in by_path if any(map(self._existed, self._places(row)))}
@@ -63,7 +63,7 @@ class Matcher:
         return matches
 
     def _starts_that_fit(self, rows: Sequence[LabelRow]) -> list[str]:
-        """All of a table's paths start from one folder."""
+        """The folders that the paths may start from. All paths of a table share one."""
         only: dict[str, LabelRow] = {}
         for row in rows:
             here, beside = self._places(row)
@@ -98,7 +98,7 @@ class Matcher:
                     )
                 self.catalog.note(place, self._version, fingerprint)
                 return self._locate(row, fingerprint, [place])
-            if self._exists(place):  # It is unreadable, which the run will report.
+            if self._exists(place):  # The file is unreadable, which the run will report.
                 images = self._by_place.get(self._place(place), [])
                 return Match(row, images=images, outside=None if images else place)
         return Match(row)

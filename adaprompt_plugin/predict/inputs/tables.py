@@ -13,7 +13,7 @@ from ...utils.errors import UserError
 from ...utils.files import PathLike, spreadsheet_text
 from ...utils.text_files import fold, read_text
 
-# The first occurs in no file, so that a table of one column keeps the commas in its cells.
+# The first separator occurs in no file, so a table of one column keeps the commas in its cells.
 SEPARATORS = '\x1f,;\t|'
 HEADER_WITHIN = 20  # The header is among this many rows, not counting empty ones.
 WHOLE = re.compile(r'\d{1,9}(\.0+)?')  # pandas writes 1.0 for 1 in a column with gaps.

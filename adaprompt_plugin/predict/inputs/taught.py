@@ -20,7 +20,7 @@ class Taught:
     labels: np.ndarray
     places: dict[int, int]  # The rows of the random sample, each with its place in it.
     elsewhere: list[LabelRow]
-    absent: list[LabelRow]  # Those that name no file.
+    absent: list[LabelRow]  # The rows that name no file.
     replaced: list[str]  # Paths under which there is now another picture than the labelled one.
 
     @classmethod
@@ -34,13 +34,13 @@ class Taught:
 
     @property
     def to_teach(self) -> list[int]:
-        """The sample is kept from the method, or it could not tell how good that is."""
+        """The labelled rows but for the random sample, which must stay unseen to be a fair test."""
         rows = np.flatnonzero(self.labels != UNLABELLED).tolist()
         return [row for row in rows if row not in self.places]
 
     @property
     def sample(self) -> list[int]:
-        """Up to its first gap: a user who skips about picks the images that look wrong."""
+        """The checked sample up to its first gap, since a user who skips about biases it."""
         rows = np.flatnonzero(self.given).tolist()
         checked = {self.places[row]: row for row in reversed(rows) if row in self.places}
         return [checked[place] for place in takewhile(checked.__contains__, count(1))]

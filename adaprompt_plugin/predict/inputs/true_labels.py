@@ -67,7 +67,7 @@ def class_reader(classes: Sequence[str], numbers: Mapping[int, str] = {}) -> Cla
 
 
 def class_finder(classes: Sequence[str]) -> Callable[[str], int | None]:
-    """Finds a class's index by its name. Small marks count only between equal names."""
+    """Finds a class by its name, ignoring a final full stop unless two classes differ in it."""
     exact = {fold(name): index for index, name in enumerate(classes)}
     seen = {name_key(name): index for index, name in enumerate(classes)}
     return cache(lambda name: exact.get(fold(name), seen.get(name_key(name))))

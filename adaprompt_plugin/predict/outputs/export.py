@@ -16,7 +16,7 @@ KIND, FORMAT = 'adaprompt classifier', 1
 
 
 def check_export(method: type[Method], path: PathLike) -> None:
-    """What can be told before the model is built."""
+    """Refuse an export that is known to fail before the model is built."""
     if Path(path).suffix.lower() not in ('.safetensors', '.onnx'):
         raise UserError(f'Export into a file that ends in .safetensors or .onnx, not {path}.')
     if method.tunes_image_tower or method.own_classifier is Method.own_classifier:

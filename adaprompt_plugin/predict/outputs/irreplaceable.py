@@ -29,7 +29,7 @@ def refuse_replacing(outputs: Mapping[str, Any], saves_state: str = '--save-stat
 
 
 def note_as_ours(path: PathLike, uses_cache: bool) -> None:
-    """So that a later run can tell whether the user has corrected these predictions."""
+    """Remember these predictions, so that a later run can tell if the user has edited them."""
     catalog, path = Catalog(stored=True), os.path.realpath(path)
     if uses_cache or catalog.noted(path, WRITTEN):  # An older note would make them look edited.
         catalog.note(path, WRITTEN, file_digest(path))

@@ -20,7 +20,7 @@ from .viewable import is_viewable, write_copy
 __all__ = ['check_tasks', 'interface_path', 'read_export', 'write_tasks']
 
 STAMP = '  <!-- Written by AdaPrompt, checksum {} -->\n'
-WORD_JOINER = '\u2060'  # It takes no room.
+WORD_JOINER = '\u2060'  # This character is invisible.
 
 
 def interface_path(path: PathLike) -> Path:

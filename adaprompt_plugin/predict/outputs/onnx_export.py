@@ -15,7 +15,7 @@ from ...methods import Method
 from ...methods.core.classifier import Classifier
 from ...utils.errors import UserError, first_line
 
-MOST_BYTES = 2 * 10**9  # Of one protobuf message.
+MOST_BYTES = 2 * 10**9  # This is the most that one protobuf message holds.
 # torch 2.6 fixes the batch size unless the trace has a bound for it. The file itself has none.
 TRACED_BATCHES = 2**15
 RESIZING = dict(

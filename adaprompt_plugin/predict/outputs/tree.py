@@ -24,7 +24,7 @@ from ..predictions import Predictions
 from .manifest import MANIFEST, Entry, own_files, write_manifest
 
 REJECTED = '_rejected'
-UNFIT = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')  # In a name, on some file system.
+UNFIT = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')  # Some file system forbids each of these.
 LONGEST_STEM = 200  # In bytes, with room for a number and an extension.
 
 
@@ -81,7 +81,7 @@ class Tree:
             if old:
                 (self.root / old).rename(self.root / name)
             elif planned[name].link:
-                # Not a hard link, which would change the original's count of links and its ctime.
+                # A hard link would change the original's link count and its ctime.
                 (self.root / name).symlink_to(planned[name].original)
             else:
                 self._copy(predictions, row, self.root / name)
@@ -187,5 +187,5 @@ def _free_name(name: str, taken: set[str], has_suffix: bool = True) -> str:
 
 
 def _key(name: str) -> str:
-    """Some file systems take such names for one."""
+    """Some file systems treat two names with the same key as one name."""
     return unicodedata.normalize('NFC', name).casefold()

@@ -22,7 +22,7 @@ from .sample import random_sample
 
 MOST_IMAGES = 50_000
 MOST_SUGGESTED = 200
-SIDES = {3000: 192, MOST_IMAGES: 128}  # Of the pictures, by the most images of a page.
+SIDES = {3000: 192, MOST_IMAGES: 128}  # A page with more images gets smaller thumbnails.
 PICTURE = re.compile(rb'^<script type="text/plain" class="picture">(\w+ \d+) (.*)</script>$', re.M)
 
 
@@ -45,14 +45,14 @@ def write_page(
     path: PathLike, predictions: Predictions, taught: Taught, suggested: Sequence[int]
 ) -> None:
     rows = predictions.rows()
-    place = np.cumsum(predictions.done) - 1  # Of each row, among those that could be read.
+    place = np.cumsum(predictions.done) - 1  # Each row's position on the page.
     data: dict[str, Any] = dict(
         classes=list(predictions.classes),
         fingerprints=[predictions.fingerprints[row] for row in rows],
         given=taught.labels[rows].tolist(),
     )
     data |= dict(
-        key=digest(data),  # Under which the browser keeps the steps to undo.
+        key=digest(data),  # The browser keeps the steps to undo under this key.
         task=digest(sorted(predictions.classes))[:6],
         paths=[_as_text(predictions.paths[row]) for row in rows],
         carried=[
@@ -74,7 +74,7 @@ def write_page(
 
 
 def _unseen(predictions: Predictions, taught: Taught) -> Iterator[LabelRow]:
-    """The labels of images that the page does not show. It saves them with the new ones."""
+    """The labels of images that are not on the page, which saves them with the new ones."""
     for row in np.flatnonzero(taught.given & ~predictions.done).tolist():
         label, fingerprint = predictions.classes[taught.labels[row]], predictions.fingerprints[row]
         yield LabelRow('', predictions.paths[row], label, fingerprint, taught.places.get(row))
@@ -87,7 +87,7 @@ def _as_text(path: str) -> str:
 
 
 def _pictures(predictions: Predictions, page: PathLike) -> Iterator[str]:
-    """A key and a picture for each. Those of the page that is replaced need no decoding."""
+    """A key and a thumbnail for each image. Thumbnails from the earlier page are reused."""
     rows, known = predictions.rows(), {}
     side = next(side for most, side in SIDES.items() if len(rows) <= most)
     with suppress(OSError):
@@ -98,7 +98,7 @@ def _pictures(predictions: Predictions, page: PathLike) -> Iterator[str]:
         key = f'{image_key(predictions.fingerprints[row], scaling).hex()} {side}'
         try:
             picture = known.get(key.encode()) or _thumbnail(predictions.picture(row), side)
-        except UserError:  # It has gone or changed since it was predicted.
+        except UserError:  # The file has gone or changed since it was predicted.
             return ''
         return f'{key} {picture.decode()}'
 
