@@ -1,4 +1,4 @@
-"""Backbones that are not open_clip's: mmpretrain's ViT, and the example of docs/extending.md."""
+"""Backbones that are not open_clip's: mmpretrain's ViT, and the example in docs/extending/."""
 
 import argparse
 import re
@@ -106,7 +106,7 @@ def test_predict_runs_on_it_and_saves_and_loads_state(adaprompt, tiny_clip, meth
 
 
 def test_the_backbone_of_the_docs_runs(adaprompt, tiny_clip, data_root, monkeypatch):
-    section = (REPOSITORY / 'docs/extending.md').read_text().split('## A backbone')[1]
+    section = (REPOSITORY / 'docs/extending/reference.md').read_text().split('## A backbone')[1]
     monkeypatch.setattr(MODELS, '_module_dict', MODELS.module_dict.copy())
     exec(re.search(r'```python\n(.*?)```', section, re.DOTALL)[1], {'__name__': 'student'})
     torch.save(torchvision.models.resnet18(num_classes=DIM).state_dict(), 'student.pth')

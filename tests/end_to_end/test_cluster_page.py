@@ -1,4 +1,4 @@
-"""Every command of docs/cluster.md, in a checkout whose configs name small stand-ins."""
+"""Every command of docs/experiments/cluster.md, in a checkout with small stand-in configs."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from small import REPOSITORY
 
 pytest_plugins = ['processes', 'local_slurm']
 
-PAGE = (REPOSITORY / 'docs/cluster.md').read_text('utf-8')
+PAGE = (REPOSITORY / 'docs/experiments/cluster.md').read_text('utf-8')
 COMMANDS = re.findall(r'```bash\n(.*?)```', PAGE, re.DOTALL)
 KEYWORDS = ('dist_test.sh', '--resume', 'slurm_test.sh', '--workers', 'fetch', '--slurm', 'status')
 DOMAINS = ['fog', 'snow', 'contrast']

@@ -1,4 +1,4 @@
-"""Runs the code of docs/extending.md as it stands. walkthrough.py runs its first section."""
+"""Runs the code of docs/extending/ as it stands. walkthrough.py runs the tutorial's commands."""
 
 import re
 import shlex
@@ -10,19 +10,20 @@ from small import REPOSITORY, read_results
 
 from adaprompt_plugin.registry import BUFFERS, MODELS, STAGES
 
-PAGE = (REPOSITORY / 'docs/extending.md').read_text()
+PAGES = ''.join(
+    (REPOSITORY / 'docs/extending' / name).read_text() for name in ('tutorial.md', 'reference.md')
+)
 
 
 def blocks(language):
-    return re.findall(rf'```{language}\n(.*?)```', PAGE, re.DOTALL)
+    return re.findall(rf'```{language}\n(.*?)```', PAGES, re.DOTALL)
 
 
 @pytest.fixture
 def example(tmp_path, monkeypatch):
-    module, config = blocks('python')[:2]
-    additions = re.findall(r'Add it to `my_methods.py`:\n\n```python\n(.*?)```', PAGE, re.DOTALL)
-    (tmp_path / 'my_methods.py').write_text('\n\n'.join([module, *additions]))
-    (tmp_path / 'my_config.py').write_text(config)
+    parts = re.findall(r'`my_methods.py`:\n\n```python\n(.*?)```', PAGES, re.DOTALL)
+    (tmp_path / 'my_methods.py').write_text('\n\n'.join(parts))
+    (tmp_path / 'my_config.py').write_text(blocks('python')[1])
     monkeypatch.syspath_prepend(tmp_path)
     yield
     sys.modules.pop('my_methods', None)

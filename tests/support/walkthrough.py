@@ -1,4 +1,4 @@
-"""Follows the first section of docs/extending.md, with stand-ins for the weights and the data.
+"""Follows docs/extending/tutorial.md, with stand-ins for the weights and the data.
 
 .ci/packaging runs this in an empty folder, with the `adaprompt` of an installed wheel on the PATH.
 """
@@ -11,9 +11,9 @@ from runpy import run_path
 
 from small import REPOSITORY, write_cifar_c, write_fitted_clip
 
-SECTION = (REPOSITORY / 'docs/extending.md').read_text().split('\n## ')[1]
-FILES = dict(re.findall(r'`(\w+\.\w+)`:\n\n```\w+\n(.*?)```', SECTION, re.DOTALL))
-(COMMANDS,) = re.findall(r'```bash\n(.*?)```', SECTION, re.DOTALL)
+PAGE = (REPOSITORY / 'docs/extending/tutorial.md').read_text()
+FILES = dict(re.findall(r'`(\w+\.\w+)`:\n\n```\w+\n(.*?)```', PAGE, re.DOTALL))
+(COMMANDS,) = re.findall(r'```bash\n(.*?)```', PAGE, re.DOTALL)
 
 
 def shell(script, model):

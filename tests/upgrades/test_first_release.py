@@ -1,4 +1,4 @@
-"""The two promises of docs/interface.md, held against the record in `released/`.
+"""The two promises of docs/extending/interface.md, held against the record in `released/`.
 
 Programs written against the first release keep working, and what it stored opens whole.
 """

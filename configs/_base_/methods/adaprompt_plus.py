@@ -1,4 +1,4 @@
-# This project's own method, not the paper's: see docs/adaprompt_plus.md.
+# This project's own method, not the paper's: see docs/methods/adaprompt_plus.md.
 _base_ = 'adaprompt.py'
 
 model = dict(

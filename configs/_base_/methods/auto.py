@@ -1,4 +1,4 @@
-# This project's own method, with one setting for every folder: see docs/auto.md.
+# This project's own method, with one setting for every folder: see docs/methods/auto.md.
 model = dict(
     type='Auto',
     prompts=dict(type='PromptEnsemble', templates=['a photo of a {}.']),

@@ -1,4 +1,4 @@
-# `auto` with an input filter and a tuned image tower: see docs/auto_tower.md.
+# `auto` with an input filter and a tuned image tower: see docs/methods/auto_tower.md.
 model = dict(
     type='AutoTower',
     prompts=dict(type='PromptEnsemble', templates=['a photo of a {}.']),

@@ -1,4 +1,4 @@
-"""What docs/auto.md promises, on OpenAI's ViT-B/32 and real images."""
+"""What docs/measurements/real_images.md promises, on OpenAI's ViT-B/32 and real images."""
 
 import runpy
 

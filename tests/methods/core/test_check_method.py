@@ -211,7 +211,7 @@ def test_exactly_the_broken_clauses_are_named(method, backbone):
 
 def test_every_clause_has_a_broken_method_and_a_row_in_the_docs():
     assert set().union(*BROKEN.values()) == CLAUSES.keys()
-    page = (REPOSITORY / 'docs/extending.md').read_text()
+    page = (REPOSITORY / 'docs/extending/reference.md').read_text()
     assert all(f'| {name} |' in page for name in CLAUSES)
 
 
