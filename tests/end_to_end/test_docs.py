@@ -17,10 +17,21 @@ from photos import write_photos
 from small import REPOSITORY, write_cifar_c
 from trees import write_imagenet_r, write_tiny_imagenet_c
 
-PAGES = [REPOSITORY / 'README.md', *sorted(REPOSITORY.glob('docs/*.md'))]
-RUN_HERE = [page for page in PAGES if page.stem not in ('cluster', 'extending')]
+PAGES = [REPOSITORY / 'README.md', *sorted(REPOSITORY.glob('docs/**/*.md'))]
 BLOCK = re.compile(r'(?:`(\w+\.py)`:\n\n)?```(bash|python)\n(.*?)```', re.DOTALL)
 RUN_BY_CI = {'make demo': 'run', 'make test': 'run', 'pip install .': 'packaging'}
+
+
+def name_of(page):
+    return page.relative_to(REPOSITORY).as_posix().removeprefix('docs/')
+
+
+RUN_HERE = [
+    page
+    for page in PAGES
+    if not name_of(page).startswith(('experiments/cluster', 'extending/'))
+    and BLOCK.search(page.read_text('utf-8'))
+]
 
 
 @pytest.fixture
@@ -43,10 +54,11 @@ def checkout(adaprompt, fitted_clip, monkeypatch):
     for real_set in ('eurosat', 'dtd', 'caltech101', 'sketch'):
         write_photos(data / real_set, 32, [f'thing {number}' for number in range(32)])
     photos = write_photos('photos', classes=['cat', 'dog'])
+    write_photos('new_photos', 4)
     Path('classes.txt').write_text('cat\ndog\n')
-    Path('labels.csv').write_text(
-        'path,label\n' + ''.join(f'{p},{Path(p).parent.name}\n' for p in photos)
-    )
+    rows = ''.join(f'{path},{Path(path).parent.name}\n' for path in photos)
+    for table in ('labels.csv', 'export.csv'):  # test_label_studio.py reads real exports.
+        Path(table).write_text(f'path,label\n{rows}')
 
 
 def cut_down(command, arguments, backbone):
@@ -72,7 +84,7 @@ def cut_down(command, arguments, backbone):
 def run_line(line, adaprompt, backbone):
     words = shlex.split(line, comments=True)
     if (plain := ' '.join(words)) in RUN_BY_CI:
-        step = plain if words[0] == 'make' else '"$pip" install'
+        step = plain if words[0] == 'make' else 'pip" install'
         assert step in (REPOSITORY / '.ci' / RUN_BY_CI[plain]).read_text()
         return
     if tool := re.fullmatch(r'(?:\.venv/bin/)?python tools/(\w+)\.py', ' '.join(words[:2])):
@@ -85,7 +97,7 @@ def run_line(line, adaprompt, backbone):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('page', RUN_HERE, ids=lambda page: page.name)
+@pytest.mark.parametrize('page', RUN_HERE, ids=name_of)
 def test_the_page_runs_from_top_to_bottom(page, checkout, adaprompt, fitted_clip):
     for file_name, language, code in BLOCK.findall(page.read_text('utf-8')):
         if file_name:
@@ -100,7 +112,7 @@ def test_the_page_runs_from_top_to_bottom(page, checkout, adaprompt, fitted_clip
                 run_line(line, adaprompt, fitted_clip)
 
 
-@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize('page', [*PAGES, REPOSITORY / 'CHANGELOG.md'], ids=name_of)
 def test_links_lead_somewhere(page):
     for target, _, anchor in re.findall(
         r'\]\((?!https?:)([^)#]*)(#([^)]+))?\)', page.read_text('utf-8')

@@ -21,11 +21,12 @@ from adaprompt_plugin import AdaPromptInferencer, UserError
 from adaprompt_plugin.config.loading import shipped
 
 FILE = 'classifier.safetensors'
+PAGE = (REPOSITORY / 'docs/label/export.md').read_text('utf-8')
+EXAMPLES = re.findall(r'```python\n(.*?)```', PAGE, re.S)
 
 
 def run_the_manuals_example():
-    blocks = re.findall(r'```python\n(.*?)```', (REPOSITORY / 'docs/predict.md').read_text(), re.S)
-    (example,) = (block for block in blocks if 'import open_clip' in block)
+    (example,) = (block for block in EXAMPLES if 'import open_clip' in block)
     assert 'adaprompt' not in example
     variables = {}
     exec(example, variables)
@@ -118,8 +119,7 @@ def test_onnxruntime_alone_gives_the_inferencers_probabilities(
         inferencer.teach(others, ['cat', 'ёж', '海狮'])
     inferencer.export('classifier.onnx')
 
-    blocks = re.findall(r'```python\n(.*?)```', (REPOSITORY / 'docs/review.md').read_text(), re.S)
-    (example,) = (block for block in blocks if 'onnxruntime' in block)
+    (example,) = (block for block in EXAMPLES if 'onnxruntime' in block)
     code = f'{WITHOUT_TORCH}{example}np.savez("out", p=probabilities, classes=classes)'
     subprocess.run([sys.executable, '-c', code], check=True)
     expected = [result['pred_scores'] for result in inferencer(paths, adapt=False)]
