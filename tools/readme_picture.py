@@ -37,7 +37,7 @@ def write_crops(photos: Path, folder: Path, side: int, noise: float) -> None:
         (folder / name).mkdir(parents=True)
         for number in range(CROPS):
             size = int(min(photo.size) * crops.uniform(0.6, 1))
-            left, top = (crops.integers(length - size + 1) for length in photo.size)
+            left, top = (int(crops.integers(length - size + 1)) for length in photo.size)
             pixels = np.array(photo.crop((left, top, left + size, top + size)).resize((side, side)))
             pixels = (pixels + noises.normal(0, noise, pixels.shape)).clip(0, 255)
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f'{number}.png')
