@@ -2,6 +2,8 @@
 
 import copy
 import math
+import random
+from collections import Counter
 
 import open_clip
 import pytest
@@ -41,46 +43,90 @@ def features_with_logits(model, logits):
     return (inside + (1 - inside.square().sum(-1, keepdim=True)).sqrt() * outside).float()
 
 
-def test_adaprompt_takes_the_papers_steps(backbone):
-    """The reference is open_clip's full-length pass. The stream offers no more than fits."""
-    clip, model = backbone.clip, build_method('adaprompt', backbone, CLASSES, **{
-        'buffer.capacity': 6, 'buffer.threshold': 0.4})  # fmt: skip
-    tokens = [open_clip.tokenize([f'{start} {c}.' for c in CLASSES]) for start in BEGINNINGS]
-    words = [slice(1, 1 + len(start.split())) for start in BEGINNINGS]
-    contexts = [
-        nn.Parameter(clip.token_embedding(t[0, w])) for t, w in zip(tokens, words, strict=True)
-    ]
-    optimizer = torch.optim.AdamW(contexts, lr=0.005)
+class PapersAdaPrompt:
+    """The paper, line by line, with a plain list for a buffer and open_clip's full text pass."""
 
-    def probabilities(z):
-        each = []
-        for text, span, context in zip(tokens, words, contexts, strict=True):
-            x = clip.token_embedding(text)
-            x[:, span] = context
-            x = clip.ln_final(
-                clip.transformer(x + clip.positional_embedding, attn_mask=clip.attn_mask)
-            )
-            t = F.normalize(x[range(3), text.argmax(dim=-1)] @ clip.text_projection, dim=-1)
+    def __init__(self, clip, capacity, threshold):
+        self.clip, self.capacity, self.threshold = clip, capacity, threshold
+        self.tokens = [open_clip.tokenize([f'{b} {c}.' for c in CLASSES]) for b in BEGINNINGS]
+        self.contexts = [
+            nn.Parameter(clip.token_embedding(tokens[0, 1 : 1 + len(beginning.split())]))
+            for tokens, beginning in zip(self.tokens, BEGINNINGS, strict=True)
+        ]
+        self.optimizer = torch.optim.AdamW(self.contexts, lr=0.005)
+        self.buffer, self.draw, self.updates = [], random.Random(1), 0
+        self.branches = Counter()  # How often each branch of Algorithm 1 was taken.
+
+    def probabilities(self, z):
+        clip, each = self.clip, []
+        for tokens, context in zip(self.tokens, self.contexts, strict=True):
+            x = clip.token_embedding(tokens)
+            x[:, 1 : 1 + len(context)] = context
+            x = clip.transformer(x + clip.positional_embedding, attn_mask=clip.attn_mask)
+            x = clip.ln_final(x)[range(len(CLASSES)), tokens.argmax(dim=-1)]
+            t = F.normalize(x @ clip.text_projection, dim=-1)
             each.append((clip.logit_scale.exp() * F.normalize(z, dim=-1) @ t.T).softmax(dim=-1))
-        return sum(each) / 3
+        return sum(each) / len(each)
 
-    labels = torch.tensor([0, 1, 2, 0, 1, 2])
-    sure = model.prompts.untouched.mean(dim=0)[labels] + 0.2 * randn(6, DIM)
-    unsure = torch.linalg.svd(model.prompts.untouched.flatten(0, 1)).Vh[-2:]
-    # Not yet full; full; and a batch that adds nothing, which still brings an update.
-    for batch, updates in [(sure[:4], 0), (sure[4:], 1), (0 * unsure, 2), (0 * unsure, 3)]:
-        if updates:
-            optimizer.zero_grad()
-            (-probabilities(sure)[range(6), labels].log().mean()).backward()
-            optimizer.step()
-        torch.testing.assert_close(
-            model.step(batch).softmax(-1), probabilities(batch), atol=1e-4, rtol=0
-        )
-        assert model.updates == updates
-    torch.testing.assert_close(
-        model.predict(sure).softmax(-1), probabilities(sure), atol=1e-4, rtol=0
-    )
-    assert not torch.allclose(model.predict(sure), model.predict_untouched(sure), atol=1e-2)
+    def algorithm_1(self, x, y, c):
+        """Returns the name of the branch that it took."""
+        if not c > self.threshold:
+            return 'unsure'
+        if len(self.buffer) < self.capacity:
+            self.buffer.append((x, y, c))
+            return 'added'
+        labels = [label for _, label, _ in self.buffer]
+        most = max(map(labels.count, labels))
+        majority = [k for k in range(len(CLASSES)) if labels.count(k) == most]
+        k = y if y in majority else self.draw.choice(majority)
+        c_j, j = min((conf, j) for j, (_, label, conf) in enumerate(self.buffer) if label == k)
+        if y in majority and not c_j < c:
+            return 'weaker than its class'
+        del self.buffer[j]
+        self.buffer.append((x, y, c))
+        if y in majority:
+            return 'replaced in its class'
+        return 'replaced in the majority' if len(majority) == 1 else 'replaced in a drawn class'
+
+    def step(self, batch):
+        for x, p in zip(batch, self.probabilities(batch).detach(), strict=True):
+            self.branches[self.algorithm_1(x, int(p.argmax()), float(p.max()))] += 1
+        if len(self.buffer) == self.capacity:
+            self.optimizer.zero_grad()
+            stored = self.probabilities(torch.stack([x for x, _, _ in self.buffer]))
+            losses = [-p[y].log() for p, (_, y, _) in zip(stored, self.buffer, strict=True)]
+            (sum(losses) / len(losses)).backward()
+            self.optimizer.step()
+            self.updates += 1
+        return self.probabilities(batch)
+
+
+def test_adaprompt_takes_the_papers_steps(backbone):
+    # Five places cannot be shared evenly among three classes, so majorities keep changing.
+    paper = PapersAdaPrompt(backbone.clip, capacity=5, threshold=0.5)
+    options = {'buffer.capacity': 5, 'buffer.threshold': 0.5}
+    model = build_method('adaprompt', backbone, CLASSES, **options)
+    labels = [0, 0, 0, 0, 1, 0, 2, 0, 1, 2, 2, 1, 0, 0, 1, 2, 1, 1, 2, 0, 2, 2, 0, 1]
+    images = model.prompts.untouched.mean(dim=0)[labels] + 0.3 * randn(len(labels), DIM)
+    # The first batch leaves the buffer unfilled. The blank ones add nothing, yet bring an update.
+    blank = torch.zeros(2, DIM)
+
+    for batch in (*images.split(4), blank, blank):
+        expected = paper.step(batch)
+        torch.testing.assert_close(model.step(batch).softmax(-1), expected, atol=1e-4, rtol=0)
+        assert model.updates == paper.updates
+        for ours, (x, y, c) in zip(model.buffer.samples, paper.buffer, strict=True):
+            torch.testing.assert_close(ours.feature, F.normalize(x, dim=-1))
+            assert (ours.label, ours.confidence) == (y, pytest.approx(c, abs=1e-4))
+
+    assert paper.updates == 7
+    assert set(paper.branches) == {
+        *('unsure', 'added', 'weaker than its class'),
+        *('replaced in its class', 'replaced in the majority', 'replaced in a drawn class'),
+    }
+    tuned = model.predict(images)
+    torch.testing.assert_close(tuned.softmax(-1), paper.probabilities(images), atol=1e-4, rtol=0)
+    assert not torch.allclose(tuned, model.predict_untouched(images), atol=1e-2)
 
 
 @pytest.mark.parametrize(('source', 'by'), [('tuned', 'predict'), ('reset', 'predict_untouched')])
