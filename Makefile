@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# A worker that runs out of tests takes over some of the other's. Idle threads sleep instead of
+# spinning, since the other worker needs the core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Without cached bytecode, every process would compile the package and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-all lint
 

@@ -1,21 +1,21 @@
 """Real parts, made small: an open_clip model, a benchmark's files, and the command itself."""
 
-import functools
 import itertools
 import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 import requests
+import shortcuts
 import torch
 from huggingface_hub import constants as hub
 from hypothesis import settings
 from mmengine.logging import MMLogger
 from mmengine.registry import DefaultScope
-from open_clip import SimpleTokenizer
 from small import Outcome, read_results, write_cifar_c, write_clip, write_fitted_clip
 
 from adaprompt_cli import main
@@ -28,6 +28,19 @@ def pytest_configure():
     # Predictions are identical only at the same thread count, here and in child processes.
     os.environ['OMP_NUM_THREADS'] = '1'
     torch.set_num_threads(1)
+    shortcuts.take()
+    shortcuts.take_in_forks()
+
+
+def pytest_collection_finish():
+    # Tests edit modules several times a second, and cached bytecode could hide such an edit.
+    os.environ['PYTHONDONTWRITEBYTECODE'] = '1'
+    sys.dont_write_bytecode = True
+
+
+@pytest.fixture(scope='module', autouse=True)
+def _short_collections():
+    shortcuts.forget_survivors()
 
 
 @pytest.fixture(scope='session', autouse=True)
@@ -35,14 +48,6 @@ def _session_cache():
     """Keeps fixtures that outlive a test out of the user's own cache."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv('ADAPROMPT_CACHE', folder)
-        yield
-
-
-@pytest.fixture(scope='session', autouse=True)
-def _one_vocabulary():
-    """Reading the tokenizer's takes longer than building a small model."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr('open_clip.factory.SimpleTokenizer', functools.cache(SimpleTokenizer))
         yield
 
 
@@ -129,6 +134,19 @@ def run(adaprompt, fitted_clip, data_root):
         return dict(read_results(work_dir), out=outcome.out, work_dir=Path(work_dir))
 
     return run
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """The figures that are saved. They are built but not rendered, which takes most of the time."""
+    figures = []
+
+    def savefig(figure, file, **_):
+        figures.append(figure)
+        file.write(b'.')
+
+    monkeypatch.setattr('matplotlib.figure.Figure.savefig', savefig)
+    return figures
 
 
 @pytest.fixture

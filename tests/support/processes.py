@@ -28,7 +28,7 @@ EVERY_BATCH = ['--cfg-options', 'default_hooks.adaptation.snapshot_seconds=0']
 
 # A fork of this server has the package imported already, which saves seconds on each process.
 FORKS = multiprocessing.get_context('forkserver')
-FORKS.set_forkserver_preload(['adaprompt_plugin.apis.testing', 'mmpretrain.models', 'pytest'])
+FORKS.set_forkserver_preload(['fork_server'])
 
 
 def free_port():

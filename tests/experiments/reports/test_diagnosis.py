@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from matplotlib.figure import Figure
 from pdflatex import compiled
 from sklearn.metrics import confusion_matrix, recall_score
 from small import EAGER, write_cifar_c
@@ -44,15 +43,14 @@ def mislabelled(tmp_path):
 
 
 @pytest.fixture
-def drawn(adaprompt, monkeypatch):
+def drawn(adaprompt, undrawn):
     """Reports a folder, and gives the figures of its diagnosis by name."""
 
     def drawn(folder):
-        saved = []
-        monkeypatch.setattr(Figure, 'savefig', lambda f, to, **_: saved.append(f) or to.write(b'.'))
+        undrawn.clear()
         outcome = adaprompt('report', folder)
         assert outcome.status == 0, outcome.err
-        return dict(zip(PICTURES, saved[-6::2], strict=True))
+        return dict(zip(PICTURES, undrawn[-6::2], strict=True))
 
     return drawn
 

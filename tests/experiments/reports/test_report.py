@@ -18,7 +18,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.backends.backend_agg import RendererAgg
-from matplotlib.figure import Figure
 from records import write_run
 
 from adaprompt_cli import main
@@ -69,7 +68,7 @@ def table(adaprompt, name):
     return pd.read_csv(f'report/{name}.csv', index_col=0)
 
 
-def test_seeds_give_a_mean_and_a_standard_deviation(adaprompt, template):
+def test_seeds_give_a_mean_and_a_standard_deviation(adaprompt, template, undrawn):
     for seed, (fog, snow) in enumerate([(50, 70), (52, 72), (57, 77)]):
         write_run(f'run{seed}', template, dict(fog=fog, snow=snow), dict(seed=seed))
 
@@ -93,7 +92,7 @@ def test_seeds_give_a_mean_and_a_standard_deviation(adaprompt, template):
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_unlike_runs_are_never_averaged(adaprompt, template, change):
+def test_unlike_runs_are_never_averaged(adaprompt, template, undrawn, change):
     write_run('units/a', template, dict(fog=10), dict(seed=0))
     write_run('units/b', template, dict(fog=30), dict(change, seed=1))
     write_manifest([['a'], ['b']], show=['summary'])
@@ -120,7 +119,9 @@ def test_a_missing_stream_shows_as_missing(adaprompt, template):
 
 
 @pytest.mark.parametrize('text', ['{"format": 1}', '[1]', '{"format": 1, "domains": []}', ''])
-def test_a_file_that_is_no_whole_result_is_named_and_left_out(adaprompt, template, warned, text):
+def test_a_file_that_is_no_whole_result_is_named_and_left_out(
+    adaprompt, template, warned, undrawn, text
+):
     write_run('bad', template, dict(fog=90))
     Path('bad/results.json').write_text(text)
     assert 'no results.json' in adaprompt('report', '.').refusal
@@ -176,15 +177,13 @@ def test_gains_are_paired_by_seed(adaprompt, template):
 
 @pytest.mark.parametrize('protocol', ['continual', 'gradual', 'reset'])
 def test_running_accuracy_starts_again_only_where_the_method_does(
-    adaprompt, run, monkeypatch, protocol
+    adaprompt, run, undrawn, protocol
 ):
     flags = ['--protocol', protocol, '--corruptions', 'fog', 'snow', 'contrast']
     folder = run('tda_cifar10c', *flags)['work_dir']
-    saved = []
-    monkeypatch.setattr(Figure, 'savefig', lambda f, file, **_: saved.append(f) or file.write(b'.'))
     assert adaprompt('report', folder).status == 0
 
-    (axes,) = {f.axes[0] for f in saved if f.axes[0].get_xlabel() == 'Images seen'}
+    (axes,) = {f.axes[0] for f in undrawn if f.axes[0].get_xlabel() == 'Images seen'}
     seen, drawn = axes.lines[0].get_xydata().T
     columns = np.load(folder / 'predictions.npz')
     correct = columns['predicted'] == columns['label']

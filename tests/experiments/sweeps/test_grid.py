@@ -30,7 +30,7 @@ show = 'summary'
 
 
 @pytest.fixture
-def sweep(adaprompt, fitted_clip, data_root):
+def sweep(adaprompt, fitted_clip, data_root, undrawn):
     def run(text, *flags, data=('--data-root', data_root, '--corruptions', 'fog', 'snow')):
         Path('mine.py').write_text(text)
         small = ['--backbone', fitted_clip, '--batch-size', 8, *data]

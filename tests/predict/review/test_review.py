@@ -120,10 +120,14 @@ def test_names_and_paths_stay_text_all_the_way_round(predict):
 
 
 @pytest.mark.parametrize('width', [1366, 360])
-def test_a_large_folder_has_only_the_cards_in_sight(tmp_path, width):
-    predictions = Predictions(write_photos(tmp_path, count=2) * 10_000, CLASSES, 1)
-    predictions.done[:] = True
-    review.write_page(tmp_path / 'review.html', predictions, Taught.nothing(20_000), [])
+def test_a_large_folder_has_only_the_cards_in_sight(tmp_path, monkeypatch, width):
+    photos = write_photos(tmp_path, count=2)
+    # With one size of thumbnail, the large page reuses the two that the small page has made.
+    monkeypatch.setattr(review, 'SIDES', {review.MOST_IMAGES: review.SIDES[review.MOST_IMAGES]})
+    for paths in photos, photos * 10_000:
+        predictions = Predictions(paths, CLASSES, 1)
+        predictions.done[:] = True
+        review.write_page(tmp_path / 'review.html', predictions, Taught.nothing(len(paths)), [])
     with opened(tmp_path / 'review.html') as page:
         page.set_viewport_size(dict(width=width, height=700))
         page.locator('nav .first-class').click()
