@@ -17,19 +17,18 @@ from torch import Tensor
 
 from ..classes.phrases import Classes, described, phrases_of
 from ..images.catalog import Catalog
-from ..images.decoding import Source, as_rgb_source
+from ..images.sources import Source, as_rgb_source
 from ..methods import Method
 from ..methods.core.state import State
 from ..methods.core.teaching import Teacher
 from ..predict.folder import Folder
 from ..predict.inputs.paths import Inputs
 from ..predict.inputs.true_labels import class_finder
+from ..predict.method_config import method_names, method_of
 from ..predict.model_spec import (
     BATCH_SIZE,
     DEFAULT_METHOD,
     class_list,
-    method_names,
-    method_of,
     specify_model,
 )
 from ..predict.outputs.export import export_classifier
@@ -276,7 +275,7 @@ class AdaPromptInferencer(BaseInferencer):
         require_count('batch_size', batch_size)
         if learns:
             self._privacy.add(images)
-        catalog, privacy = Catalog(stored=cached and self._cached), Privacy(images)
+        catalog, privacy = Catalog(cached=cached and self._cached), Privacy(images)
         with privacy.applied():
             catalog.survey(images)
 

@@ -1,4 +1,4 @@
-"""What can be refused in a config, or warned of, without fetching or loading data or weights."""
+"""The checks of a config that need neither data nor weights."""
 
 import inspect
 import logging
@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from mmengine.dataset import DefaultSampler
 from mmengine.registry import LOOPS
 from mmengine.runner import ValLoop
 from mmpretrain.registry import DATA_SAMPLERS, METRICS, VISBACKENDS
@@ -15,6 +16,7 @@ from ..backbones.loading.weights import Weights
 from ..methods.core.state import read_state
 from ..methods.core.tuning import check_optimizer
 from ..registry import BUFFERS, HOOKS, MODELS, STAGES, arguments, build, find_class
+from ..streams.sampler import StreamSampler
 from ..utils.errors import UserError, blaming, require_choice, require_count, require_flags
 from .description import RunDescription
 
@@ -22,12 +24,13 @@ SECTIONS = (
     *('model', 'data_preprocessor', 'test_dataloader', 'test_cfg', 'randomness'),
     *('default_hooks', 'env_cfg', 'visualizer'),
 )
-#: These were always accepted, and cannot take effect on a stream that is only tested.
-IDLE_KEYS = (
+#: A test ignores these keys with a warning, so that a stock mmpretrain base still runs.
+TRAINING_KEYS = (
     *(f'{phase}_{part}' for phase in ('train', 'val') for part in ('dataloader', 'cfg')),
     *('val_evaluator', 'optim_wrapper', 'param_scheduler', 'auto_scale_lr', 'model_wrapper_cfg'),
 )
-IDLE_LOADER_KEYS = ('batch_sampler', 'generator', 'in_order', 'pin_memory_device')
+#: The protocol forms the batches of a stream, so these arguments of a DataLoader have no effect.
+REFUSED_LOADER_KEYS = ('batch_sampler', 'generator', 'in_order', 'pin_memory_device')
 
 
 def check_config(cfg: Any) -> RunDescription:
@@ -49,17 +52,8 @@ def check_config(cfg: Any) -> RunDescription:
     return description
 
 
-def idle_keys(cfg: Any) -> list[str]:
-    loader = cfg.get('test_dataloader') or {}
-    idle = [key for key in IDLE_KEYS if cfg.get(key) is not None]
-    idle += [f'test_dataloader.{key}' for key in IDLE_LOADER_KEYS if key in loader]
-    if (loader.get('sampler') or {}).get('round_up'):
-        idle.append('test_dataloader.sampler.round_up')
-    return idle
-
-
 def check_model(description: RunDescription) -> None:
-    """Builds the parts that need no weights, since each checks its own options."""
+    """Build the components that need no weights, since each one checks its own options."""
     method, backbone = description.method, description.backbone
     require_count('The batch size', description.batch_size)
     if 'name' in backbone:
@@ -69,18 +63,28 @@ def check_model(description: RunDescription) -> None:
     if method.get('buffer'):
         build(BUFFERS, method['buffer'])
     if method.get('prompts', {}).get('type') == 'PromptEnsemble':
-        build(MODELS, dict(method['prompts'], source=None))  # Describing has opened its file.
-    for stage in method.get('stages', ()):
+        build(MODELS, dict(method['prompts'], source=None))  # `resolve` checked the source.
+    for stage in method.get('stages') or ():
         if stage['type'] in STAGES:
             build(STAGES, stage)
+
+
+def check_seed(seed: Any) -> None:
+    require_count('The seed', seed, least=0)
+    if seed >= 2**32:
+        raise UserError(f'The seed must be below {2**32}.')
 
 
 def _check_loader(loader: Mapping[str, Any]) -> None:
     for key in loader:
         require_choice('test_dataloader key', key, inspect.signature(DataLoader).parameters)
+        if key in REFUSED_LOADER_KEYS and loader[key] is not None:
+            raise UserError(f'test_dataloader.{key} has no effect on a stream. Leave it out.')
     require_count('num_workers', loader.get('num_workers', 0), least=0)
     if sampler := loader.get('sampler'):
         cls = find_class(DATA_SAMPLERS, sampler)
+        if sampler.get('round_up') and cls in (StreamSampler, DefaultSampler):
+            raise UserError('A stream is never padded. Leave out test_dataloader.sampler.round_up.')
         arguments(cls, dict(sampler, dataset=None, seed=None))
         require_flags(shuffle=sampler.get('shuffle', True))
         if sampler.get('seed') is not None:
@@ -99,9 +103,7 @@ def _check_runtime(cfg: Any) -> None:
     for key in randomness:
         require_choice('randomness key', key, ('seed', 'diff_rank_seed', 'deterministic'))
     if (seed := randomness.get('seed')) is not None:
-        require_count('The seed', seed, least=0)
-        if seed >= 2**32:
-            raise UserError(f'The seed must be below {2**32}.')
+        check_seed(seed)
     cls = find_class(LOOPS, {'type': 'StreamLoop', **loop})
     if issubclass(cls, ValLoop):
         raise UserError(f'{cls.__name__} is no test loop. Set test_cfg.type to StreamLoop.')

@@ -1,4 +1,4 @@
-"""What decides a run's result, with every default filled in, so that runs can be compared."""
+"""The options of a run's components with every default filled in, and how to compare them."""
 
 import inspect
 import json
@@ -20,15 +20,14 @@ from ..registry import (
     parameters,
 )
 from ..streams.protocol import Protocol
+from ..upgrades.old_files import OPTIONAL_OPTIONS
 from ..utils.errors import UserError
 
 Settings = dict[str, Any]
 
 PARTS = dict(backbone=MODELS, prompts=MODELS, buffer=BUFFERS, optimizer=OPTIMIZERS)
-# These say where things are, or trade time for memory.
+# These options cannot change a result: they say where files are, or trade time for memory.
 INCIDENTAL = {'data_root', 'download', 'chunk_size', 'max_tokens'}
-# A method's settings name these only where they are used.
-OPTIONAL = ('stages', 'memory', 'interval', 'data_preprocessor')
 
 
 def resolve(registry: Registry, cfg: Mapping[str, Any]) -> Settings:
@@ -49,10 +48,40 @@ def resolve(registry: Registry, cfg: Mapping[str, Any]) -> Settings:
             options['prompts'] = describe_prompts(options['prompts'])
         if not isinstance(stages := options.get('stages') or [], list | tuple):
             raise UserError(f'model.stages is written [dict(type=..., ...), ...], not {stages!r}.')
-        options['stages'] = [resolve(STAGES, stage) for stage in stages] or None
+        if 'stages' in options:
+            options['stages'] = [resolve(STAGES, stage) for stage in stages] or None
         _mapping('data_preprocessor', options.get('data_preprocessor'))
-        options = {k: v for k, v in options.items() if k not in OPTIONAL or v is not None}
     return plain(dict(type=cls.__name__, **{k: options[k] for k in options if k not in INCIDENTAL}))
+
+
+def fill_defaults(registry: Registry, stored: Settings) -> Settings:
+    """A component's options from a file, plus the defaults of any options that it has gained since.
+
+    Unlike `resolve`, this function refuses nothing and imports nothing that the file names.
+    """
+    known = (*registry.module_dict.values(), *registry.root.module_dict.values())
+    cls = next((cls for cls in known if getattr(cls, '__name__', '') == stored.get('type')), None)
+    if not inspect.isclass(cls) or registry is OPTIMIZERS:
+        return stored
+    if registry is DATASETS and not _is_ours(cls):
+        return stored
+    gained = {
+        key: None if key in OPTIONAL_OPTIONS else default
+        for key, default in parameters(cls).items()
+        if key not in {*stored, *INCIDENTAL, 'backbone'} and default is not inspect.Parameter.empty
+    }
+    options = stored | plain(gained)
+    if issubclass(cls, Method):
+        for key in PARTS.keys() & options.keys():
+            if isinstance(options[key], dict):
+                options[key] = fill_defaults(PARTS[key], options[key])
+        if options.get('stages'):
+            options['stages'] = [fill_defaults(STAGES, stage) for stage in options['stages']]
+    return options
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith('adaprompt_plugin.')
 
 
 def _mapping(key: str, part: Any) -> Mapping[str, Any]:
@@ -65,7 +94,7 @@ def _mapping(key: str, part: Any) -> Mapping[str, Any]:
 
 def resolve_dataset(cfg: Mapping[str, Any]) -> Settings:
     cls = find_class(DATASETS, cfg)
-    if not cls.__module__.startswith('adaprompt_plugin.'):  # Others may take any option.
+    if not _is_ours(cls):  # Another library's data set may take any option.
         return plain({key: value for key, value in cfg.items() if key not in INCIDENTAL})
     settings = resolve(DATASETS, cfg)
     if 'corruptions' in settings:
@@ -80,7 +109,7 @@ def protocol_of(cfg: Any) -> Protocol:
 
 
 def plain(value: Any) -> Any:
-    """`value` as JSON holds it. A class goes by its name."""
+    """Convert `value` to the types of JSON. A class is replaced by its name."""
     return json.loads(json.dumps(value, default=lambda v: getattr(v, '__name__', None) or str(v)))
 
 
@@ -95,9 +124,9 @@ def flatten(settings: Mapping[str, Any], prefix: str = '') -> Settings:
 
 
 def comparable(settings: Mapping[str, Any]) -> Settings:
-    """Flat settings, in which the weights go by their checksum and not by where they lie."""
-    places = ('backbone.name', 'backbone.pretrained')
-    return {key: value for key, value in flatten(settings).items() if key not in places}
+    """Flatten the settings, and drop the location of the weights: their checksum remains."""
+    locations = ('backbone.name', 'backbone.pretrained')
+    return {key: value for key, value in flatten(settings).items() if key not in locations}
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -1,11 +1,12 @@
-"""The one description of a run: all that decides its result, with every default filled in.
+"""The one description of a run: everything that decides its result, with every default filled in.
 
-Records, snapshots, the keys of a sweep's units and `predict` all read it.
+A sweep's keys are made from `RunDescription.settings`. A record and a snapshot store the same
+settings, made exact by the loaded model and data. Saved state stores the model's part of them.
 """
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ import numpy as np
 
 from ..backbones.loading.weights import Weights
 from ..datasets import Domain
-from ..registry import MODELS
+from ..methods.core.description import describe_model
+from ..registry import DATASETS, MODELS
 from ..streams.loading import STOCK_COLLATES, StreamLoader
 from ..streams.protocol import Protocol
 from ..utils.errors import UserError
 from ..utils.files import file_digest
-from .defaults import Settings, plain, protocol_of, resolve, resolve_dataset
+from .defaults import Settings, fill_defaults, plain, protocol_of, resolve, resolve_dataset
 from .loading import config_files
 
 SAMPLED_IMAGES = 8
@@ -27,51 +29,94 @@ STOCK_TYPES = ('StreamSampler', 'DefaultSampler', *STOCK_COLLATES)
 
 @dataclass(frozen=True)
 class RunDescription:
-    method: Settings
-    backbone: Settings
-    dataset: Settings
-    protocol: Protocol
-    shuffle: bool
-    batch_size: int
-    amp: bool
-    checkpoint: str | None
-    loading: Settings  # A `sampler`, `collate_fn` or `data_preprocessor` of the user's own.
+    """What a config says about a run. A new field's default must be the behaviour without it."""
+
+    method: Settings = field(default_factory=dict)
+    backbone: Settings = field(default_factory=dict)
+    prompt_file: str | None = None  # Only the path. The prompts themselves are in `method`.
+    dataset: Settings = field(default_factory=dict)
+    protocol: Protocol = field(default_factory=Protocol)
+    shuffle: bool = True
+    batch_size: int = 1
+    amp: bool = False
     fast: bool = False
-    prompt_file: str | None = None  # Its path. What it holds is in `method`.
+    checkpoint: str | None = None
+    # These three are None unless the user has replaced the stock component.
+    sampler: Any = None
+    collate_fn: Any = None
+    data_preprocessor: Any = None
 
     @classmethod
     def of(cls, cfg: Mapping[str, Any]) -> 'RunDescription':
         """Unknown types and options are refused. A Runner of built objects has an empty config."""
-        if cfg.get('prompt_source'):  # `read_config` would have moved it.
+        if cfg.get('prompt_source'):  # `read_config` would have moved this key into the model.
             raise UserError(
                 'Here prompt_source counts only as model.prompts.source. In the model, write '
                 "prompts=dict(source=_base_.pop('prompt_source'))."
             )
-        method = resolve(MODELS, cfg['model']) if 'model' in cfg else {}
+        model = cls.of_model(cfg['model']) if 'model' in cfg else cls()
         loader, protocol = cfg.get('test_dataloader') or {}, protocol_of(cfg)
-        parts = plain({key: loader.get(key) for key in ('sampler', 'collate_fn')})
-        parts['data_preprocessor'] = plain(cfg.get('data_preprocessor'))
-        source = ((cfg.get('model') or {}).get('prompts') or {}).get('source') or {}
-        return cls(
-            backbone=method.pop('backbone', {}),
-            method=method,
+        return replace(
+            model,
             dataset=resolve_dataset(loader['dataset']) if 'dataset' in loader else {},
             protocol=protocol,
             shuffle=(loader.get('sampler') or {}).get('shuffle', True),
             batch_size=protocol.batch_size or loader.get('batch_size', 1),
             amp=bool((cfg.get('test_cfg') or {}).get('fp16')),
-            checkpoint=checkpoint_path(cfg.get('load_from')),
-            loading={key: part for key, part in parts.items() if part and not _is_stock(part)},
             fast=asks_for_fast(cfg),
-            prompt_file=source.get('descriptions') or source.get('coop'),
+            checkpoint=checkpoint_path(cfg.get('load_from')),
+            sampler=_unless_stock(loader.get('sampler')),
+            collate_fn=_unless_stock(loader.get('collate_fn')),
+            data_preprocessor=_unless_stock(cfg.get('data_preprocessor')),
         )
 
+    @classmethod
+    def of_model(cls, model: Mapping[str, Any], **fields: Any) -> 'RunDescription':
+        """Describe a run from the `model` section of a config, and any other `fields`."""
+        method = resolve(MODELS, model)
+        backbone, source = method.pop('backbone', {}), (model.get('prompts') or {}).get('source')
+        prompt_file = source.get('descriptions') or source.get('coop') if source else None
+        return cls(method, backbone, prompt_file, **fields)
+
     @property
-    def protocol_settings(self) -> Settings:
-        return plain(dict(name=self.protocol.name, **asdict(self.protocol)))
+    def settings(self) -> Settings:
+        """The settings as far as they are known before any weights or data are loaded."""
+        return dict(
+            method=self.method,
+            backbone=self.backbone,
+            dataset=self.dataset,
+            protocol=plain(dict(name=self.protocol.name, **asdict(self.protocol))),
+            order='shuffled' if self.shuffle else 'file',
+            batch_size=self.batch_size,
+            sampler=self.sampler,
+            collate_fn=self.collate_fn,
+            data_preprocessor=self.data_preprocessor,
+            precision='mixed' if self.amp else 'float32',
+            fast=self.fast or None,
+            checkpoint=self.checkpoint,
+        )
+
+    def loaded_settings(self, loader: StreamLoader, checkpoint: str | None) -> Settings:
+        """`settings`, made exact by the loaded model and data. `results.json` stores these."""
+        model, backbone = describe_model(loader.model), loader.model.backbone
+        prompts = {**self.method.get('prompts', {}), 'templates': model['templates']}
+        loaded = dict(
+            method={'type': model['method'], **self.method, 'prompts': prompts},
+            backbone=dict(model['backbone'], preprocess=backbone.preprocess_cfg),
+            dataset=self.dataset or dict(type=type(loader.dataset).__name__),
+            order=loader.order_name,
+            batch_size=loader.batch_size,
+            precision=backbone.precision,
+            fast=backbone.speed_settings.get('fast'),
+            checkpoint=checkpoint and file_digest(checkpoint),
+            seed=loader.seed,
+            classes=model['classes'],
+            data={domain.name: fingerprint(domain) for domain in loader.samples.domains},
+        )
+        return plain(self.settings | loaded)
 
     def input_files(self) -> list[tuple[str, Any]]:
-        """The user's own files that the model is read from, each with its role."""
+        """List the user's files that the model is read from, each with its role."""
         backbone = self.backbone
         named = 'name' in backbone and Weights.find(backbone['name'], backbone['pretrained'])
         paths = [*(named.local_files() if named else ()), backbone.get('checkpoint')]
@@ -79,36 +124,25 @@ class RunDescription:
         configs = [('the config', path) for path in config_files()]
         return [*(('a file of the model', path) for path in paths), *configs]
 
-    def settings(self, loader: StreamLoader, checkpoint: str | None) -> Settings:
-        """With what only the loaded weights and data can tell, as `results.json` has it."""
-        model = loader.model
-        method = {'type': type(model).__name__, **self.method}
-        method['prompts'] = {**method.get('prompts', {}), 'templates': model.prompts.templates}
-        settings = dict(
-            method=method,
-            backbone=dict(model.backbone.identity, preprocess=model.backbone.preprocess_cfg),
-            dataset=self.dataset or dict(type=type(loader.dataset).__name__),
-            protocol=self.protocol_settings,
-            order=loader.order_name,
-            seed=loader.seed,
-            batch_size=loader.batch_size,
-            **self.loading,
-            precision=model.backbone.precision,
-            **model.backbone.speed_settings,
-            checkpoint=checkpoint and file_digest(checkpoint),
-            classes=model.classes,
-            data={domain.name: fingerprint(domain) for domain in loader.samples.domains},
-        )
-        return plain(settings)
+
+def with_defaults(stored: Settings) -> Settings:
+    """Return settings from a file, plus the defaults of the options that were added since."""
+    defaults = RunDescription().settings
+    settings = stored | {key: value for key, value in defaults.items() if key not in stored}
+    for key, registry in dict(method=MODELS, backbone=MODELS, dataset=DATASETS).items():
+        settings[key] = fill_defaults(registry, settings[key])
+    return settings | dict(protocol=defaults['protocol'] | settings['protocol'])
 
 
 def asks_for_fast(cfg: Mapping[str, Any]) -> bool:
     return ((cfg.get('default_hooks') or {}).get('adaptation') or {}).get('fast', False)
 
 
-def _is_stock(part: Any) -> bool:
-    name = part.get('type', '') if isinstance(part, dict) else part
-    return name.rpartition('.')[2] in STOCK_TYPES
+def _unless_stock(component: Any) -> Any:
+    if not (component := plain(component)):
+        return None
+    name = component.get('type', '') if isinstance(component, dict) else component
+    return None if name.rpartition('.')[2] in STOCK_TYPES else component
 
 
 def checkpoint_path(load_from: str | None) -> str | None:
@@ -117,7 +151,7 @@ def checkpoint_path(load_from: str | None) -> str | None:
 
 
 def fingerprint(domain: Domain) -> str:
-    """Of all the labels and a few images: enough to tell one copy of a data set from another."""
+    """Hash all the labels and a few images, which tells one version of a data set from another."""
     checksum = hashlib.sha256(domain.labels.astype('<i8').tobytes())
     for row in np.linspace(0, len(domain) - 1, SAMPLED_IMAGES).astype(int):
         image = domain.images[row]

@@ -19,14 +19,15 @@ OPTIONAL_KEYS = (
     *('custom_hooks', 'custom_imports', 'log_level', 'log_processor', 'randomness', 'visualizer'),
     *('data_preprocessor', 'test_evaluator'),
 )
-PACKAGES = dict.fromkeys(['adaprompt', 'adaprompt_plugin'], ('adaprompt_plugin.configs', ''))
-PACKAGES['mmpretrain'] = 'mmpretrain', '.mim/configs'
+PACKAGES = dict(
+    adaprompt=('adaprompt_plugin.configs', ''), mmpretrain=('mmpretrain', '.mim/configs')
+)
 
 _read_files: set[str] = set()
 
 
 def config_files() -> list[str]:
-    """Every config that this process has read, with all that they inherit from."""
+    """List every config that this process has read, and the files that they inherit from."""
     return sorted(_read_files)
 
 
@@ -56,7 +57,7 @@ def shipped(folder: str = '') -> dict[str, Path]:
 
 
 def read_config(name: PathLike, folder: str = '', kind: str = 'config') -> Config:
-    """A config file, or a shipped one by its name."""
+    """Read a config file, or a shipped config by its name."""
     path, known = Path(name), shipped(folder)
     if not path.is_file():
         if path.stem not in known or path.parent != Path():
@@ -65,11 +66,11 @@ def read_config(name: PathLike, folder: str = '', kind: str = 'config') -> Confi
     _read_files.add(os.path.abspath(path))
     try:
         cfg = Config.fromfile(path)
-        # A piece cannot write into `model`, since mmengine refuses a key that two bases share.
+        # A base file cannot write into `model`: mmengine refuses a key that two bases share.
         if 'prompt_source' in cfg and 'model' in cfg:
             set_prompt_source(cfg, cfg.pop('prompt_source'))
         return cfg
-    except Exception as error:  # A config is a program.
+    except Exception as error:  # A config is Python code, and may raise anything.
         raise UserError(
             f'Cannot read {path}: {type(error).__name__}: {first_line(error.__cause__ or error)}'
         ) from error
@@ -77,6 +78,7 @@ def read_config(name: PathLike, folder: str = '', kind: str = 'config') -> Confi
 
 def load_config(
     config: PathLike,
+    *,
     dataset: str | None = None,
     protocol: str | Sequence[str] | None = None,
     backbone: str | None = None,
@@ -90,12 +92,12 @@ def load_config(
     seed: int | None = None,
     amp: bool | None = None,
     store_features: bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
     domains: Sequence[str] | None = None,
     prompts: PathLike | None = None,
     fast: bool | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Config:
-    """`config` with the flags of `adaprompt test` applied. `overrides` is `--cfg-options`."""
+    """Read `config`, and apply the flags of `adaprompt test`. `overrides` is `--cfg-options`."""
     cfg = read_config(config)
     known = [*OPTIONAL_KEYS, 'model', 'test_dataloader', 'prompt_source']
     refuse_misspelt(config, cfg.keys(), known)
@@ -158,7 +160,7 @@ def _check_data_flags(cfg: Config, given: Sequence[str]) -> None:
         if name != 'download':
             flag = name.replace('_', '-')
             raise UserError(f'{cls.__name__} has no {name}. Leave out --{flag}.')
-        del dataset[name]  # Consent to a download that will not happen.
+        del dataset[name]  # --yes does no harm to a data set that has no download.
 
 
 def choose_backbone(cfg: Config, name: str | None, pretrained: str | None) -> None:
@@ -175,7 +177,7 @@ def choose_backbone(cfg: Config, name: str | None, pretrained: str | None) -> No
 
 
 def read_prompts(name: PathLike) -> Any:
-    """The source of prompts in a piece, a JSON of descriptions or a CoOp checkpoint."""
+    """Return the prompt source for a config file, a JSON of descriptions or a CoOp checkpoint."""
     path = Path(name := str(name))
     if path.suffix.lower() == '.json':
         return dict(descriptions=name)
@@ -224,7 +226,7 @@ def override(cfg: Config, options: Mapping[str, Any]) -> None:
         cfg.merge_from_dict(dict(options))
     except (KeyError, TypeError, IndexError) as error:
         raise UserError(f'Cannot apply {", ".join(options)}: {first_line(error)}') from error
-    if any(key.startswith('custom_imports') for key in options):  # mmengine did so on reading.
+    if any(key.startswith('custom_imports') for key in options):  # mmengine imports only on read.
         try:
             import_modules_from_strings(**(cfg.custom_imports or dict(imports=None)))
         except (ImportError, TypeError) as error:

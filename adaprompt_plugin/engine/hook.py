@@ -1,4 +1,4 @@
-"""The hook that keeps the protocol."""
+"""The hook that applies the protocol."""
 
 from typing import Any
 
@@ -22,14 +22,14 @@ class AdaptationHook(Hook):
     """Binds the class names, resets the method as the `protocol` says, and scores the run.
 
     Args:
-        store_features: Whether to read and fill the feature store. By default, wherever possible.
+        store_features: Whether to read and fill the feature cache. By default, wherever possible.
         snapshot_seconds: The most work that a killed run loses.
         log_seconds: Between two lines of progress.
         epilogue: Printed after the results.
         fast: Whether to give up a little accuracy for speed. `--fast` sets it.
     """
 
-    priority = 'ABOVE_NORMAL'  # So that other hooks find the model ready, and the scores made.
+    priority = 'ABOVE_NORMAL'  # Other hooks then find the model ready and the scores computed.
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class AdaptationHook(Hook):
         if checkpoint:
             model.load_state(checkpoint)
         loader.store_features = self.store_features
-        loader.uses_store()  # It may refuse, which should come before anything is set aside.
+        loader.uses_cache()  # A refusal must come before earlier results are moved.
         loader.choose_tower()
         self.run = Run(runner, checkpoint)
         self.run.begin(resume)
@@ -84,7 +84,7 @@ class AdaptationHook(Hook):
         self.release()
 
     def release(self) -> None:
-        """Let go of the work directory, however the run ended."""
+        """Unlock the work directory, however the run ended."""
         if hasattr(self, 'run'):
             self.run.held.close()
 
@@ -94,7 +94,7 @@ def adaptation_hook(runner: Runner) -> AdaptationHook | None:
 
 
 def stream_loader(runner: Runner, source: Any) -> Any:
-    """A data loader or its config, laid out by the protocol if the hook is there to keep it."""
+    """Wrap a data loader, or its config, in a `StreamLoader` if the run has our hook."""
     if isinstance(source, StreamLoader) or not adaptation_hook(runner):
         return source
     if not isinstance(runner.model, Method):

@@ -1,4 +1,4 @@
-"""Which files of a folder we wrote, so that a file of the user's is never taken for one of ours."""
+"""Records which files of a folder we wrote, so that we never overwrite a file of the user's."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ FILE_NAME, FORMAT = '.adaprompt-files.json', 1
 
 
 class Ledger:
-    """For each name in `folder`, the checksums of what we may have left under it."""
+    """Keeps, for each file name in `folder`, the checksums of the versions that we wrote."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -21,7 +21,7 @@ class Ledger:
         try:
             stored = read_checked_json(folder / FILE_NAME, FORMAT)['files']
             self.checksums = TypeAdapter(dict[str, list[str]]).validate_python(stored)
-        except UserError:  # Of a later format.
+        except UserError:  # The file has a later format.
             raise
         except (OSError, ValueError, KeyError):  # Then no file counts as ours, so none is lost.
             pass
@@ -34,12 +34,12 @@ class Ledger:
         )
 
     def would_lose(self, name: str, content: bytes) -> bool:
-        """Whether writing that would destroy something that is not ours."""
+        """Whether writing `content` would destroy a file that we did not write."""
         path = self.folder / name
         return path.is_file() and not self.is_ours(name) and path.read_bytes() != content
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """Both versions are listed meanwhile, so that a killed run disowns no file."""
+        """Both checksums are listed during the write, so the ledger survives a killed run."""
         new = {name: [hashlib.sha256(content).hexdigest()] for name, content in files.items()}
         self._save({name: [*self.checksums.get(name, ()), *new[name]] for name in new})
         for name, content in files.items():
@@ -47,7 +47,7 @@ class Ledger:
         self._save(new)
 
     def remove(self, names: Iterable[str]) -> None:
-        """Delete those of these files that are ours."""
+        """Delete the named files, but only if we wrote them."""
         for name in {path.name for path in self.folder.iterdir()}.intersection(names):
             if self.is_ours(name):
                 (self.folder / name).unlink(missing_ok=True)

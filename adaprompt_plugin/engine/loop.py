@@ -22,7 +22,7 @@ from .run import Run
 
 @LOOPS.register_module()
 class StreamLoop(TestLoop):
-    """Plays this rank's unfinished streams. The evaluator scores the whole run all the same."""
+    """Runs this rank's unfinished streams. The evaluator still scores the whole run."""
 
     replays = True  # It can show the evaluator what other ranks and earlier jobs predicted.
     _sees_all = True
@@ -86,7 +86,7 @@ class StreamLoop(TestLoop):
         stop.raise_if_asked(', with the work saved. Go on with --resume.')
 
     def _evaluate(self, run: Run) -> dict[str, Any]:
-        """What other ranks and earlier jobs predicted reaches the metrics from the snapshots."""
+        """The predictions of other ranks and earlier jobs are read from the snapshots."""
         if not self.evaluator.metrics:
             return {}
         if not self._sees_all and run.ranks.rank == 0:

@@ -1,7 +1,7 @@
-"""Which images of a stream a method holds, and how many of them under their true label.
+"""Tracks which images a method keeps in its buffer, and how many have the right pseudo-label.
 
-A sample is known by a fingerprint of its values, so a method needs no numbers and sees no labels.
-All is noted in columns of the stream, which snapshots carry across ranks and restarts.
+We recognise a sample by a fingerprint of its values, so a method sees neither ids nor labels.
+The counts are columns of the stream, so snapshots carry them across ranks and restarts.
 """
 
 from collections.abc import Sequence
@@ -17,21 +17,21 @@ from ..methods.core.guard import checked_inputs
 from ..streams.loader import Batch
 from ..streams.plan import Stream
 
-INTERVAL = 16  # The least images between two looks, which bounds the cost at small batches.
-VALUES = 64  # Of a sample, for its fingerprint.
+INTERVAL = 16  # The fewest images between two checks. It bounds the cost of small batches.
+VALUES = 64  # How many values of a sample go into its fingerprint.
 MULTIPLIERS = np.random.default_rng(0).integers(2**63, size=VALUES) | 1
-# Zero stands for unknown, as it must for the part of a stream that an earlier release played.
+# Zero means unknown. A stream that is resumed from a snapshot without these columns has zeros.
 COLUMNS = dict(
     fingerprint=np.int64,
     taken=np.bool_,  # Whether the image was ever held.
-    taken_right=np.bool_,  # And under its true label, at first.
-    held=np.int32,  # How many were held after this image, if there was a look.
+    taken_right=np.bool_,  # Whether its first pseudo-label was right.
+    held=np.int32,  # How many were held after this image, if the buffer was checked.
     held_right=np.int32,
 )
 
 
 def note_purity(stream: Stream, model: Method, batch: Batch) -> None:
-    """Call it once the batch is recorded."""
+    """Call this after the batch has been recorded."""
     if (held := model.held_samples()) is None:
         return
     add_columns(stream)
@@ -64,7 +64,7 @@ def _match(stream: Stream, held: Held) -> None:
 
 
 def _fingerprints(samples: Tensor | Sequence[Tensor]) -> np.ndarray:
-    step = samples[0].numel() // VALUES | 1  # Odd, so as not to stay in one column of an image.
+    step = samples[0].numel() // VALUES | 1  # An odd step does not stay in one column of pixels.
     if isinstance(samples, Tensor):
         values = samples.reshape(len(samples), -1)[:, ::step][:, :VALUES]
     else:

@@ -1,4 +1,4 @@
-"""Several ranks: starting them, and waiting for each other without end unless one has died."""
+"""Starts several ranks, and lets them wait for each other for as long as all are alive."""
 
 import math
 import os
@@ -15,9 +15,9 @@ from ..utils.errors import UserError, first_line, require_choice
 from ..utils.log import info
 from ..utils.signals import StopRequest
 
-START_PATIENCE = timedelta(minutes=10)  # For every rank to have imported torch.
+START_PATIENCE = timedelta(minutes=10)  # Every rank must have imported torch by then.
 PATIENCE = timedelta(days=365)  # One rank may download, or finish days after another.
-STOP_SECONDS = 20  # For the others to save. Slurm and torchrun kill 30 s after their signal.
+STOP_SECONDS = 20  # The other ranks may save this long. Launchers kill 30 s after their signal.
 POLL_SECONDS = 0.05
 
 
@@ -67,7 +67,7 @@ class RankDied(UserError):
 
 
 class Ranks:
-    """A roll call goes round all the time, and never holds up a rank that is working.
+    """Keeps an asynchronous all-reduce going, which never blocks a rank that is working.
 
     Each rank answers whether it is still working, and which signal has asked it to stop. Make
     this before anything that may fail: until then, a rank's death goes unnoticed.
@@ -82,12 +82,12 @@ class Ranks:
         self._answers = torch.zeros(2, dtype=torch.int32)
 
     def check(self, stop: StopRequest | None = None) -> None:
-        """Raise RankDied if one has. Another rank's signal is put in `stop`."""
+        """Raise RankDied if a rank has died. Another rank's signal is put in `stop`."""
         if self.size > 1:
             self._answer(working=True, stop=stop or StopRequest())
 
     def wait(self, stop: StopRequest | None = None) -> None:
-        """Until every rank is waiting. After a signal, only for as long as saving may take."""
+        """Wait for every rank. After a signal, wait only for as long as saving may take."""
         stop, deadline = stop or StopRequest(), math.inf
         while self.size > 1 and not self._answer(working=False, stop=stop):
             if stop.signal:
@@ -107,7 +107,7 @@ class Ranks:
                 raise
 
     def share(self, value: Any) -> Any:
-        """Rank 0's value, once every rank has come this far."""
+        """Wait for every rank, and return the value of rank 0."""
         box = [value]
         if self.size > 1:
             self.wait()

@@ -40,7 +40,7 @@ def write_results(
 
 
 def has_results(work_dir: Path) -> bool:
-    """Whether all three files are there, and whole."""
+    """Whether all three result files exist and are undamaged."""
     try:
         read_record(work_dir / FILE_NAME), read_state(work_dir / 'adapted.pth')
         with zipfile.ZipFile(work_dir / PREDICTIONS) as archive:

@@ -17,7 +17,7 @@ from ..evaluation.record import FILE_NAME, make_record, score_domains
 from ..evaluation.table import results_table
 from ..methods.core.state import State
 from ..streams.loader import Batch
-from ..streams.plan import Stream, deal, join
+from ..streams.plan import Stream, assign_to_ranks, join
 from ..utils.devices import device_notice, hardware, peak_memory
 from ..utils.errors import UserError
 from ..utils.log import info, warn
@@ -34,15 +34,15 @@ class Run:
         self.work_dir, self.checkpoint = Path(runner.work_dir), checkpoint
         self.ranks = getattr(runner, 'ranks', None) or Ranks()
         self.names = [domain.name for domain in self.loader.samples.domains]
-        self.settings = RunDescription.of(runner.cfg).settings(self.loader, checkpoint)
+        self.settings = RunDescription.of(runner.cfg).loaded_settings(self.loader, checkpoint)
         self.keep_scores = bool(runner.test_evaluator.metrics)
-        self.snapshots = Snapshots(self.work_dir, self.settings, self.keep_scores)
+        self.snapshots = Snapshots(self.work_dir, self.model, self.settings, self.keep_scores)
         self.held = ExitStack()
         self.stream: Stream | None = None
         self._images, self._unsaved = 0, False
 
     def begin(self, resume: bool) -> None:
-        """Take the work directory, and deal the unfinished streams to the ranks."""
+        """Lock the work directory, and assign the unfinished streams to the ranks."""
         loader, ranks = self.loader, self.ranks
         info(device_notice(self.model.backbone.device))
         if changed := differences(ranks.share(self.settings), self.settings):
@@ -69,8 +69,8 @@ class Run:
         if ranks.rank == 0:
             workdir.save_config(self.work_dir, self.runner.cfg, self.runner.timestamp)
 
-        hands = deal(loader.streams, ranks.size)
-        loader.playing, self._busy_ranks = hands[ranks.rank], sum(map(bool, hands))
+        assigned = assign_to_ranks(loader.streams, ranks.size)
+        loader.playing, self._busy_ranks = assigned[ranks.rank], sum(map(bool, assigned))
         if ranks.rank == 0 and 0 < self._busy_ranks < ranks.size:
             warn(
                 f'There are fewer streams ({self._busy_ranks}) than ranks ({ranks.size}). The '
@@ -100,7 +100,7 @@ class Run:
             **(dict(scores=scores) if self.keep_scores else {}),
         )
         purity.note_purity(stream, self.model, batch)
-        self._clock = self._method_time()  # That is no part of the method's time.
+        self._clock = self._method_time()  # Tracking purity does not count as the method's time.
         stream.stored_images += batch['stored_images']
         self._images, self._unsaved = self._images + images, True
         self.domain_ends = stream.finished or stream.position in stream.resets
@@ -117,7 +117,7 @@ class Run:
         return '{} at {:.1f}%'.format(*self._running_accuracy())
 
     def save(self, unless_within: float = 0) -> None:
-        """Write the present stream's snapshot, unless the last one is that many seconds young."""
+        """Write the present stream's snapshot, unless one was written within those seconds."""
         if self._unsaved and time.monotonic() - self._saved_at >= unless_within:
             stream = self._stream()
             needed = not stream.finished or stream is self.loader.streams[-1]
@@ -127,7 +127,7 @@ class Run:
             self._unsaved, self._saved_at = False, time.monotonic()
 
     def finished_streams(self) -> list[Stream]:
-        """All of the run's, with what the other ranks have predicted."""
+        """Return all streams of the run, including those that other ranks predicted."""
         for stream in self.loader.streams:
             if not stream.finished:
                 self.snapshots.load(stream)
@@ -136,16 +136,16 @@ class Run:
         return self.loader.streams
 
     def conclude(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        """Write and show the results, with the evaluator's `metrics`. Returns our own."""
+        """Write and show the results, with the evaluator's `metrics`. Returns our scores."""
         self.ranks.wait()
         return self.ranks.share(self._conclude(metrics) if self.ranks.rank == 0 else {})
 
     def _conclude(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         streams, model = self.finished_streams(), self.model
         assert streams[-1].state
-        State(model).set(streams[-1].state)  # As after one process that was never interrupted.
+        State(model).set(streams[-1].state)  # One uninterrupted process would end in this state.
         if any('held' in stream.columns for stream in streams):
-            for stream in streams:  # An earlier release may have played some.
+            for stream in streams:  # Some snapshots may lack these columns.
                 purity.add_columns(stream)
         columns = join(streams)
         record = make_record(
@@ -158,7 +158,7 @@ class Run:
             config=self.runner.cfg.pretty_text,
         )
         loading = [s.loading_seconds for s in streams if s.loading_seconds is not None]
-        if self.loader.uses_store() and len(loading) == len(streams):
+        if self.loader.uses_cache() and len(loading) == len(streams):
             record['loading_seconds'] = sum(loading)
         # A finished run that is resumed keeps its record, which names the machine that did it.
         if self._busy_ranks or not results.has_results(self.work_dir):

@@ -1,4 +1,4 @@
-"""The runner: launchers that need no GPU, and the user's mistakes before the long work."""
+"""The runner. Its launchers need no GPU, and it checks the config before it loads anything."""
 
 import copy
 import errno
@@ -17,7 +17,7 @@ from mmengine.logging import MMLogger
 from mmengine.runner import BaseLoop, Runner
 from torch import nn
 
-from ..config.checks import IDLE_KEYS, IDLE_LOADER_KEYS, check_config, idle_keys
+from ..config.checks import TRAINING_KEYS, check_config
 from ..datasets.opening import open_dataset
 from ..registry import MODELS, RUNNERS, build
 from ..utils.errors import UserError, blaming
@@ -49,15 +49,15 @@ class StreamRunner(Runner):
     def from_cfg(cls, cfg: Any) -> Runner:
         check_config(cfg)
         own = copy.deepcopy(cfg)
-        for key in IDLE_KEYS:  # mmengine refuses a part of a training set-up without the rest.
+        for key in TRAINING_KEYS:  # mmengine refuses a part of a training set-up without the rest.
             own.pop(key, None)
         own.update({key: value for key, value in DEFAULTS.items() if own.get(key) is None})
         # Slurm starts a requeued job with the same command line.
         if int(os.environ.get('SLURM_RESTART_COUNT', 0)):
             own['resume'] = True
         runner = super().from_cfg(own)
-        if idle := idle_keys(cfg):
-            warn(f'A test of a stream has no use for {", ".join(idle)}. Leave that out.')
+        if unused := [key for key in TRAINING_KEYS if cfg.get(key) is not None]:
+            warn(f'A test of a stream has no use for {", ".join(unused)}. Leave that out.')
         return runner
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
@@ -65,17 +65,17 @@ class StreamRunner(Runner):
             start_process_group(self.launcher)
         self.ranks = Ranks()
         with warnings.catch_warnings(), blaming('env_cfg'):
-            # These come on every rank, and too late to take effect.
+            # mmengine prints these on every rank, and the settings come too late to take effect.
             warnings.filterwarnings('ignore', 'Setting (OMP|MKL)_NUM_THREADS')
             super().setup_env(env_cfg)
 
     def dump_config(self) -> None:
-        """Left to the hook, which waits until the work directory is this run's."""
+        """Our hook saves the config instead, after it has locked the work directory."""
         if not adaptation_hook(self):
             super().dump_config()
 
     def load_or_resume(self) -> None:
-        """Left to the hook, since adapted state needs the class names first."""
+        """Our hook loads the state instead, since that needs the class names first."""
         if not adaptation_hook(self):
             super().load_or_resume()
 
@@ -85,7 +85,7 @@ class StreamRunner(Runner):
         super().register_hook(hook, priority)
 
     def build_test_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
-        """A loop of any type gets our loader. One without a type is ours."""
+        """Every loop gets a `StreamLoader`. The default type of loop is `StreamLoop`."""
         if isinstance(loop, dict):
             loop = {'type': 'StreamLoop', **loop}
             self._test_dataloader = stream_loader(self, self._test_dataloader)
@@ -118,7 +118,7 @@ class StreamRunner(Runner):
         return logger
 
     def build_model(self, model: nn.Module | dict[str, Any]) -> nn.Module:
-        # The data first, so that a fault in it does not wait for the weights.
+        # We open the data first, so that its errors appear before the weights are loaded.
         if isinstance(self._test_dataloader, Mapping):
             self._test_dataloader = self._open_data(self._test_dataloader)
         return self.build_method(model)
@@ -127,8 +127,7 @@ class StreamRunner(Runner):
         return build(MODELS, model)
 
     def _open_data(self, cfg: Mapping[str, Any]) -> Any:
-        options = {key: value for key, value in cfg.items() if key not in IDLE_LOADER_KEYS}
-        options.setdefault('sampler', dict(type='StreamSampler'))
+        options = {'sampler': dict(type='StreamSampler'), **cfg}
         if isinstance(options['dataset'], Mapping):
             options['dataset'] = open_dataset(options['dataset'])
         with blaming('test_dataloader'):
@@ -145,13 +144,13 @@ class StreamRunner(Runner):
         finally:
             if hook := adaptation_hook(self):
                 hook.release()
-            with suppress(OSError):  # On a full disk, which the run's own error tells of.
+            with suppress(OSError):  # The run's own error reports a full disk.
                 self.visualizer.close()
             _close_files(self.logger)
 
     @contextmanager
     def _explain_full_disk(self) -> Iterator[None]:
-        """mmengine's logs may meet it first, and their error names no file."""
+        """mmengine's logs may be the first to hit a full disk, and their error names no file."""
         try:
             yield
         except OSError as error:
@@ -177,5 +176,5 @@ def _close_files(logger: MMLogger) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """mmengine's pages on the environment, the config and the hooks go to the log file alone."""
+    """mmengine's dumps of the environment, the config and the hooks go only to the log file."""
     return record.levelno > logging.INFO or not str(record.msg).startswith(PREAMBLE)

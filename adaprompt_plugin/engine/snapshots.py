@@ -1,4 +1,4 @@
-"""One file for each stream, from which a run resumes. A finished stream's is its result."""
+"""Each stream has a snapshot file, from which a run resumes and collects its predictions."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +8,11 @@ import numpy as np
 import torch
 
 from ..config.defaults import Settings, differences
+from ..config.description import with_defaults
+from ..methods import Method
 from ..methods.core.state import FORMAT
 from ..streams.plan import Stream
+from ..upgrades.old_files import upgrade_snapshot
 from ..utils.drafts import clear_drafts
 from ..utils.errors import UserError, abridge
 from ..utils.files import read_tensors, write_tensors
@@ -25,16 +28,18 @@ def describe_change(changed: dict[str, tuple[Any, Any]]) -> str:
 
 
 class Snapshots:
-    def __init__(self, work_dir: Path, settings: Settings, keep_scores: bool = False) -> None:
-        self.folder = work_dir / SNAPSHOTS
+    def __init__(
+        self, work_dir: Path, model: Method, settings: Settings, keep_scores: bool
+    ) -> None:
+        self.folder, self.model = work_dir / SNAPSHOTS, model
         self.settings, self.keep_scores = settings, keep_scores
 
     def paths(self) -> list[Path]:
-        # A listing, since NFS remembers for a while that a name was not there.
+        # We list the folder, since NFS caches for a while that a file did not exist.
         return sorted(self.folder.glob(SNAPSHOT_NAMES))
 
     def remove_drafts(self) -> None:
-        """What a run left that was killed while it wrote."""
+        """Remove the partial files of a run that was killed while it wrote."""
         clear_drafts(self.folder)
 
     def save(self, stream: Stream) -> None:
@@ -58,13 +63,12 @@ class Snapshots:
             if path in by_path:
                 self.load(by_path[path])
             else:
-                self._read(path)  # Of a run with more streams, so its settings are refused.
+                self._read(path)  # This refuses the snapshot, whose run had more streams.
 
     def load(self, stream: Stream) -> None:
         snapshot = self._read(self._path(stream))
-        for key in ('position', 'state', 'peak_memory', 'stored_images'):
+        for key in ('position', 'state', 'peak_memory', 'stored_images', 'loading_seconds'):
             setattr(stream, key, snapshot[key])
-        stream.loading_seconds = snapshot.get('loading_seconds')
         for name, done in snapshot['columns'].items():
             if name != 'scores' or self.keep_scores:
                 room = [(0, stream.images_left)] + [(0, 0)] * (done.ndim - 1)
@@ -78,7 +82,7 @@ class Snapshots:
                 f'Cannot use the snapshot {path}: it is missing, damaged or of a later release. '
                 'Remove it and pass --resume to repeat that stream.'
             ) from error
-        if changed := differences(snapshot['settings'], self.settings):
+        if changed := differences(*map(with_defaults, [snapshot['settings'], self.settings])):
             raise UserError(
                 f'Cannot resume: {path} was made with {describe_change(changed)}. '
                 'Put that back, or choose another --work-dir.'
@@ -88,7 +92,7 @@ class Snapshots:
                 f"Cannot resume: {path} lacks the scores that --out's predictions and "
                 'test_evaluator need. Leave those out, or run without --resume.'
             )
-        return snapshot
+        return upgrade_snapshot(snapshot, self.model)
 
     def _path(self, stream: Stream) -> Path:
         return self.folder / f'stream-{stream.number:03d}.pth'

@@ -1,6 +1,6 @@
-"""Running under mmengine's own Runner, which offers no public way to do these two things.
+"""Support for mmengine's own Runner, through its private attributes.
 
-`StreamRunner` overrides them in the ordinary way.
+`StreamRunner` does the same by overriding public methods.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ..streams.loading import StreamLoader
 
 
 def start_options(runner: Runner) -> tuple[str | None, bool]:
-    """The checkpoint, and whether to resume."""
+    """Return the checkpoint, and whether to resume."""
     return checkpoint_path(runner._load_from), runner._resume
 
 

@@ -1,16 +1,17 @@
-"""The work directory: one run at a time, and none that overwrites what another has left."""
+"""Only one run uses a work directory at a time, and no run overwrites another's results."""
 
 import errno
 import itertools
 import shutil
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 
-from ..evaluation.record import FILE_NAME, read_record
+from ..evaluation.record import FILE_NAME
+from ..upgrades.old_files import is_saved_config
 from ..utils.errors import UserError
 from ..utils.log import info, warn
 from .ledger import Ledger
@@ -21,7 +22,7 @@ SNAPSHOT_NAMES = 'stream-*.pth'
 
 
 def lock(work_dir: Path) -> AbstractContextManager[Any]:
-    """Held until that is left, or this process dies. Loader workers do not inherit it."""
+    """The lock lasts until the context or this process ends. Loader workers do not inherit it."""
     try:
         return _lock(work_dir / LOCK)
     except Timeout as error:
@@ -48,31 +49,23 @@ def _lock(path: Path) -> AbstractContextManager[Any]:
 
 
 def require_shared(work_dir: Path) -> None:
-    """For the other ranks, once rank 0 has taken the lock."""
+    """Check that this rank sees the lock file that rank 0 has made."""
     if not (work_dir / LOCK).exists():
         raise UserError(f'Rank 0 does not see {work_dir}. Choose a --work-dir that all share.')
 
 
 def save_config(work_dir: Path, cfg: Config, timestamp: str) -> None:
-    """As mmengine does, but whole or not at all, and never over a config of the user's."""
+    """Save the config as mmengine does, but atomically, and never over a file of the user's."""
     given = Path(cfg.filename or f'{timestamp}.py')
     saved = work_dir / given.name
     if saved.resolve() == given.resolve():
         return
     ledger, content = Ledger(work_dir), cfg.dump().encode()
-    if ledger.would_lose(saved.name, content) and not _is_in_a_record(saved):
+    records = [work_dir / FILE_NAME, *work_dir.glob(f'{EARLIER}/*/{FILE_NAME}')]
+    if ledger.would_lose(saved.name, content) and not is_saved_config(saved, records):
         warn(f'{saved} is yours and stays. The resolved config goes into {FILE_NAME} alone.')
     else:
         ledger.write({saved.name: content})
-
-
-def _is_in_a_record(config: Path) -> bool:
-    """Earlier releases kept no ledger, but their results repeat the config that they saved."""
-    for path in (config.with_name(FILE_NAME), *config.parent.glob(f'{EARLIER}/*/{FILE_NAME}')):
-        with suppress(UserError, OSError):
-            if read_record(path).get('config', '').encode() == config.read_bytes():
-                return True
-    return False
 
 
 def new_earlier_folder(parent: Path) -> Path:

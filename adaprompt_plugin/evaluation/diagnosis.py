@@ -13,7 +13,7 @@ COLUMNS = ('domain', 'label', 'before', 'predicted')
 
 
 def read_stream(record: Record) -> pd.DataFrame:
-    """A run's images in their order. The counts of a window of `purity` stand at its last one."""
+    """Read a run's images in order. Each window's `purity` counts are in its last row."""
     path = Path(record['folder'], PREDICTIONS)
     try:
         with path.open('rb') as file, np.load(file) as archive:
@@ -33,12 +33,12 @@ def read_stream(record: Record) -> pd.DataFrame:
 
 
 def class_accuracy(images: pd.DataFrame, column: str = 'predicted') -> pd.Series:
-    """Of the classes that are present."""
+    """Return the accuracy of each class that is present."""
     return 100 * (images[column] == images.label).groupby(images.label).mean()
 
 
 def confusions(images: pd.DataFrame, most: int) -> pd.DataFrame:
-    """Percent of each true class by prediction, among the `most` that are confused most often.
+    """Return the confusion matrix in percent, for the `most` classes that are confused most.
 
     The column -1 is for all the other classes, if any of them is predicted.
     """
@@ -53,25 +53,25 @@ def confusions(images: pd.DataFrame, most: int) -> pd.DataFrame:
 
 
 def in_windows(images: pd.DataFrame, count: int) -> np.ndarray:
-    """For each image, the middle of its window, in images seen."""
+    """Split a stream into `count` windows, and give each image the position of its centre."""
     count = min(count, len(images))
     return (np.arange(len(images)) * count // len(images) + 0.5) * len(images) / count
 
 
 def class_shares(classes: pd.Series, windows: np.ndarray) -> pd.DataFrame:
-    """Percent of each window (down) that each class has (across)."""
+    """Return each class's share (columns) of each window (rows), in percent."""
     counts = classes.groupby([windows, classes]).size().unstack(fill_value=0)
     return 100 * counts.div(counts.sum(axis=1), axis=0)
 
 
 def largest_classes(shares: Iterable[pd.DataFrame], most: int) -> Sequence[int]:
-    """Those that fill most of any one of these streams."""
+    """Return the classes that have the largest share of any one of these streams."""
     means = pd.concat([table.mean() for table in shares], axis=1)
     return sorted(means.max(axis=1).nlargest(most).index)
 
 
 def purity(images: pd.DataFrame, windows: np.ndarray) -> pd.DataFrame:
-    """Percent right in each window. NaN where nothing was taken into a buffer, or held there."""
+    """Return the share of right labels in each window. It is NaN for an empty buffer."""
     right = images[['before', 'predicted']].eq(images.label, axis=0).groupby(windows).mean()
     sums = images[list(PURITY_COUNTS)].groupby(windows).sum()
     return 100 * right.assign(taken=sums.taken_right / sums.taken, held=sums.held_right / sums.held)

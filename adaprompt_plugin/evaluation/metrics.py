@@ -13,14 +13,14 @@ def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
 
 
 def mean_class_accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
-    """Over the classes that are present."""
+    """Average the accuracy over the classes that are present."""
     counts = np.bincount(labels)
     hits = np.bincount(labels, weights=predicted == labels)
     return 100 * float(np.mean(hits[counts > 0] / counts[counts > 0]))
 
 
 def reliability(confidences: np.ndarray, correct: np.ndarray) -> np.ndarray:
-    """For each equal bin of confidence: images, their summed confidence, and how many are right."""
+    """For each confidence bin, return its size, its summed confidence and its number of hits."""
     bins = np.clip(np.ceil(confidences * BINS).astype(int) - 1, 0, BINS - 1)
     weights = (None, confidences, correct)
     return np.stack([np.bincount(bins, weight, BINS) for weight in weights], axis=1)
@@ -33,14 +33,14 @@ def calibration_error(bins: np.ndarray) -> float:
 
 
 def running_accuracy(correct: np.ndarray) -> list[tuple[int, float]]:
-    """(images so far, accuracy so far) at even steps."""
+    """Return (images so far, accuracy so far) at even steps."""
     seen = _steps(len(correct))
     so_far = 100 * np.cumsum(correct)[seen - 1] / seen
     return list(zip(seen.tolist(), so_far.round(3).tolist(), strict=True))
 
 
 def window_sums(counts: np.ndarray) -> list[list[int]]:
-    """At even steps: the images so far, and each column's sum since the step before."""
+    """At even steps, return the images so far and each column's sum since the last step."""
     seen = _steps(len(counts))
     return np.c_[seen, np.add.reduceat(counts, [0, *seen[:-1]], dtype=int)].tolist()
 
@@ -50,7 +50,7 @@ def _steps(images: int) -> np.ndarray:
 
 
 def at_chance(percent: float, images: int, classes: int) -> bool:
-    """Whether guessing could score this, on enough images to tell."""
+    """Whether guessing could reach this accuracy. With few images the answer is always no."""
     chance = 1 / classes
     margin = 3 * math.sqrt(chance * (1 - chance) / images)
     return images >= 100 and percent / 100 <= chance + margin

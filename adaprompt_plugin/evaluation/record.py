@@ -29,12 +29,12 @@ SETTINGS_KEYS = (
     'classes',
     'data',
 )
-# Images taken into a method's buffer, and those found there at each look. Of both, the right ones.
+# How many images a buffer took in and held at each check, and how many had the right pseudo-label.
 PURITY_COUNTS = ('taken', 'taken_right', 'held', 'held_right')
 PACKAGES = ('torch', 'torchvision', 'open_clip_torch', 'timm', 'mmengine', 'mmpretrain', 'pillow')
 
 Record = dict[str, Any]
-Columns = Mapping[str, np.ndarray]  # One value an image, in the order of the stream.
+Columns = Mapping[str, np.ndarray]  # Each has one value per image, in the order of the stream.
 
 
 def score_domains(columns: Columns, names: Sequence[str]) -> dict[str, Record]:
@@ -81,13 +81,13 @@ def make_record(domains: Mapping[str, Record], **context: Any) -> Record:
 
 
 def _distributions(name: str) -> list[metadata.Distribution]:
-    return list(metadata.distributions(name=name))  # Empty where a fork stands in for it.
+    return list(metadata.distributions(name=name))  # This is empty if a fork is installed.
 
 
 def read_record(path: PathLike) -> Record:
     try:
         record = read_checked_json(path, FORMAT)
-        # Records without a checksum show damage only by what they lack.
+        # In a record without a checksum, missing keys are the only sign of damage.
         summarise(record['domains']), itemgetter(*RECORD_KEYS)(record)
         itemgetter(*SETTINGS_KEYS)(record['settings'])
     except UserError:

@@ -8,7 +8,7 @@ from .record import Record
 
 
 def text_table(rows: Sequence[Sequence[object]], header: Sequence[str]) -> str:
-    """Names to the left and figures to the right, each exactly as given."""
+    """Align names to the left and numbers to the right, without reformatting them."""
     alignment = ['left'] + ['right'] * (len(header) - 1)
     return tabulate(rows, header, disable_numparse=True, colalign=alignment)
 

@@ -1,4 +1,8 @@
-"""What a sweep keeps on disk: a folder for each unit, and `sweep.json`, which lists them."""
+"""The files of a sweep.
+
+Each unit has a folder. `sweep.json` says which units make up each table, and the index says which
+settings each folder is for.
+"""
 
 import shutil
 import zipfile
@@ -16,18 +20,18 @@ from ..evaluation.record import FILE_NAME, read_record
 from ..utils.errors import UserError
 from ..utils.files import read_checked_json, write_bytes, write_checked_json
 
-MANIFEST, FORMAT = 'sweep.json', 2  # It is written as format 1 unless it has a grid.
-CLAIM, CLAIM_FORMAT = 'code.json', 1  # In the folder of a unit that runs a user's code.
-INPUTS, INPUTS_FORMAT = '.adaprompt-inputs.json', 1
+MANIFEST, FORMAT = 'sweep.json', 2
+INDEX, INDEX_FORMAT = '.adaprompt-units.json', 1
 UNITS_FOLDER = 'units'
 LOG, ERROR = 'output.log', 'error.txt'  # In a unit's folder.
 ARCHIVES = ('predictions.npz', 'adapted.pth')
-LOCK = '.lock'  # Held while the unit runs. The system frees it however the process ends.
+LOCK = '.lock'  # A running unit holds this lock. The system frees it however the process ends.
 STATES = ('done', 'running', 'failed', 'waiting')
-MOST_LISTED = 3  # Of the units that failed for the same reason.
+MOST_LISTED = 3  # The status lists at most so many units that failed for the same reason.
 
 Parts = dict[str, dict[str, Any]]  # Each has the fields of `_Part`.
 FileName = Annotated[str, Field(pattern=r'^[^/.\x00]+$')]
+Index = dict[FileName, dict[str, Any]]  # The settings of each unit, by key.
 Runs = Annotated[list[Annotated[list[FileName], Field(min_length=1)]], Field(min_length=1)]
 
 
@@ -59,14 +63,14 @@ class _Part(BaseModel):
 
 @dataclass(frozen=True)
 class Unit:
-    """One stream of a sweep. Its folder alone says how far it has come."""
+    """One stream of a sweep. Its progress is read from its folder alone."""
 
-    folder: Path  # Named by a hash of all that decides the result.
+    folder: Path  # Its name is the unit's key.
     label: str
 
     @property
     def damage(self) -> str | None:
-        """What is wrong with its results, if it has any."""
+        """What is wrong with the unit's result files, or None."""
         if not (self.folder / FILE_NAME).exists():
             return None
         try:
@@ -103,23 +107,8 @@ class Unit:
     def clear_error(self) -> None:
         (self.folder / ERROR).unlink(missing_ok=True)
 
-    @property
-    def claimed_by(self) -> str | None:
-        """The digest of the user's code that this folder is for."""
-        if not (self.folder / CLAIM).exists():
-            return None
-        try:
-            return read_checked_json(self.folder / CLAIM, CLAIM_FORMAT)['code']
-        except UserError:  # Of a later format.
-            raise
-        except (ValueError, KeyError):
-            return 'unknown'
-
-    def claim(self, code: str) -> None:
-        write_checked_json(self.folder / CLAIM, dict(format=CLAIM_FORMAT, code=code))
-
     def discard(self) -> None:
-        """So that it runs again from its start."""
+        """Remove the unit's results and snapshots, so that it runs again from its start."""
         shutil.rmtree(self.folder / 'snapshots', ignore_errors=True)
         for name in (FILE_NAME, *ARCHIVES, ERROR):
             (self.folder / name).unlink(missing_ok=True)
@@ -146,7 +135,7 @@ def read_manifest(folder: Path) -> Parts:
     try:
         parts = read_checked_json(path, FORMAT)['parts']
         TypeAdapter(dict[FileName, _Part]).validate_python(parts)
-    except UserError:  # Of a later format.
+    except UserError:  # The file has a later format.
         raise
     except (ValueError, KeyError) as error:
         raise UserError(
@@ -161,28 +150,25 @@ def update_manifest(folder: Path, parts: Parts, all_names: Collection[str]) -> N
     with FileLock(folder / LOCK):
         merged = (read_manifest(folder) if (folder / MANIFEST).exists() else {}) | parts
         kept = {name: merged[name] for name in all_names if name in merged}
-        has_grid = any('grid' in cell for part in kept.values() for cell in part['cells'])
-        write_checked_json(folder / MANIFEST, dict(format=FORMAT if has_grid else 1, parts=kept))
+        write_checked_json(folder / MANIFEST, dict(format=FORMAT, parts=kept))
 
 
-def read_inputs(folder: Path) -> dict[str, str]:
-    """By key, a digest of what a unit's key leaves out: most of its images, and its hooks."""
-    if not (path := folder / INPUTS).exists():
+def read_index(folder: Path) -> Index:
+    if not (path := folder / INDEX).exists():
         return {}
     try:
-        stored = read_checked_json(path, INPUTS_FORMAT)['units']
-        return TypeAdapter(dict[str, str]).validate_python(stored)
-    except UserError:  # Of a later format.
+        return TypeAdapter(Index).validate_python(read_checked_json(path, INDEX_FORMAT)['units'])
+    except UserError:  # The file has a later format.
         raise
     except (ValueError, KeyError) as error:
         raise UserError(f'{path} is damaged. Remove it, and run the sweep again.') from error
 
 
-def add_inputs(folder: Path, inputs: dict[str, str]) -> None:
-    """A key keeps the digest that it had first."""
+def update_index(folder: Path, units: Index) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LOCK):
-        merged = inputs | read_inputs(folder)
-        write_checked_json(folder / INPUTS, dict(format=INPUTS_FORMAT, units=merged))
+        merged = read_index(folder) | units
+        write_checked_json(folder / INDEX, dict(format=INDEX_FORMAT, units=merged))
 
 
 def units_in(folder: Path) -> list[Unit]:

@@ -1,10 +1,9 @@
-"""AdaPrompt+: this project's own method, not the paper's. See docs/adaprompt_plus.md."""
+"""AdaPrompt+: this project's own method, not the paper's. See docs/methods/adaprompt_plus.md."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..registry import MODELS
@@ -22,11 +21,11 @@ class AdaPromptPlus(AdaPrompt):
     """AdaPrompt's mean logits, followed by four stages. The prompts are tuned once for each fit.
 
     Args:
-        class_prior: 'detect' tells the prompts' bias from a skewed stream, 'balanced' takes every
-            offset for bias, and 'none' leaves the stage out.
+        class_prior: 'detect' separates the prompts' bias from real class imbalance, 'balanced'
+            assumes balanced classes, and 'none' leaves the stage out.
         discriminant: The strength of that stage. 0 leaves it out.
         calibrate, local_prior: Whether those stages are used.
-        stages: Further ones, after these.
+        stages: More stages, which run after these four.
     """
 
     stage_chain: StageChain
@@ -67,8 +66,8 @@ class AdaPromptPlus(AdaPrompt):
         return self.stage_chain.classify(features, self.prompted(features))
 
     def _step(self, inputs: Tensor) -> Tensor:
-        """Its stages are a part of `adapt_and_classify` and `classify`, and do not follow them."""
-        self.stage_chain.sparing = self._fits_sparingly()
+        """Skip the base class's stage handling, since `adapt_and_classify` runs the stages."""
+        self.stage_chain.fit_rarely = self._fits_rarely()
         return self.adapt_and_classify(inputs)
 
     def _predict(self, inputs: Tensor) -> Tensor:
@@ -92,16 +91,3 @@ class AdaPromptPlus(AdaPrompt):
 
     def harm_advice(self, labels: np.ndarray) -> str | None:
         return harm.advice(harm.skew(labels, len(self.classes)))
-
-    def upgrade_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Format 1 holds the stages folded into one `weight` and `bias`. This deals them out."""
-        if 'stages' in state:
-            return state
-        old = state['remembered']
-        text, names = self.linear_text(self.prompts()).cpu(), self.stage_chain.named_stages()
-        scale = (old['weight'] * text).sum() / text.square().sum()
-        scale = scale if 'Calibration' in names else torch.ones(())
-        linear = dict(weight=old['weight'] / scale - text, bias=old['bias'] / scale)
-        stages = {'Discriminant' if 'Discriminant' in names else 'ClassPrior': linear}
-        stages |= dict(Calibration=dict(old, scale=scale), LocalPrior=old)
-        return dict(state, stages=dict(features=old['seen'], waiting=old['waiting'], stages=stages))

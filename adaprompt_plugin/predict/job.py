@@ -112,7 +112,7 @@ def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
     _check_outputs(job, inputs.paths, spec)
 
     # Reading every file may take long, so it comes after the other checks.
-    privacy, catalog = Privacy([*inputs.paths, job.load_state]), Catalog(stored=not job.no_store)
+    privacy, catalog = Privacy([*inputs.paths, job.load_state]), Catalog(cached=not job.no_store)
     with privacy.applied():
         catalog.survey(inputs.paths, tell)
         matches = {t: Matcher(t, inputs.paths, catalog).match(own) for t, own in rows.items()}
@@ -147,7 +147,7 @@ def _classes(job: Job, inputs: Inputs) -> Classes:
 
 
 def _check_method(job: Job, spec: ModelSpec, taught: Taught, images: int) -> None:
-    stages = [stage['type'] for stage in spec.description.method.get('stages', ())]
+    stages = [stage['type'] for stage in spec.description.method.get('stages') or ()]
     if taught.to_teach and not any(issubclass(STAGES.get(s), TaughtLabels) for s in stages):
         raise cannot_be_taught(spec.method.__name__)
     if job.reject and spec.method.tunes_image_tower:

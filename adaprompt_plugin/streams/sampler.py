@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from mmengine.dataset import DefaultSampler
-from mmengine.registry import DATA_SAMPLERS  # Not mmpretrain's: its vis_tsne.py looks here.
+from mmengine.registry import DATA_SAMPLERS  # mmpretrain's vis_tsne.py looks in this registry.
 from torch.utils.data import Sampler, SequentialSampler
 
 from ..datasets.base import Domain, domains_of, offsets
@@ -23,12 +23,10 @@ def generator(seed: int, name: str) -> np.random.Generator:
 class StreamSampler(Sampler):
     """One domain after another, each in an order that depends on the seed and its name alone.
 
-    It never splits a stream between ranks, and never pads one, so `round_up` has no effect.
+    A stream is never split between ranks, and never padded.
     """
 
-    def __init__(
-        self, dataset: Any, shuffle: bool = True, seed: int | None = None, round_up: bool = False
-    ) -> None:
+    def __init__(self, dataset: Any, shuffle: bool = True, seed: int | None = None) -> None:
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed or 0
 
     def __len__(self) -> int:
@@ -40,7 +38,7 @@ class StreamSampler(Sampler):
         return iter((offsets(domains)[index] + row).tolist())
 
     def order(self, domains: Sequence[Domain]) -> np.ndarray:
-        """(domain, row) of each image."""
+        """Return the (domain, row) of each image."""
         parts = []
         for index, domain in enumerate(domains):
             rows = np.arange(len(domain))
@@ -50,12 +48,12 @@ class StreamSampler(Sampler):
 
 
 def is_stock_order(sampler: Any) -> bool:
-    """mmengine's and torch's default samplers stand for ours."""
+    """mmengine's and torch's default samplers are replaced by `StreamSampler`."""
     return type(sampler) in (StreamSampler, DefaultSampler, SequentialSampler)
 
 
 def sampled_order(sampler: Any, domains: Sequence[Domain], seed: int) -> tuple[np.ndarray, str]:
-    """(domain, row) of each image as any sampler gives them, and a name for that order."""
+    """Return the (domain, row) of each image in the sampler's order, and a name for the order."""
     if is_stock_order(sampler):
         shuffle = getattr(sampler, 'shuffle', False)
         return StreamSampler(None, shuffle, seed).order(domains), 'shuffled' if shuffle else 'file'

@@ -1,4 +1,4 @@
-# Every method on OpenAI's ViT-B/32, from stored features where it can. Run: adaprompt sweep rivals
+# Every method on OpenAI's ViT-B/32, from cached features where it can. Run: adaprompt sweep rivals
 seeds = [0, 1, 2]
 
 on_features = {
@@ -82,7 +82,7 @@ parts = {
     for name, (title, methods, conditions) in tables.items()
 }
 parts['cost'] = dict(
-    title='Cost, without stored features',
+    title='Cost, without cached features',
     methods={name: dict(run, store_features=False) for name, run in (cheap | costly).items()},
     baseline=runs['Zero-shot'],
     conditions=[dict(corruptions=['fog'])],

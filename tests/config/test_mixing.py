@@ -11,7 +11,8 @@ from parts import SEEN
 from PIL import Image
 from small import EAGER, build_method, read_results
 
-from adaprompt_plugin import Method
+from adaprompt_plugin import Method, UserError
+from adaprompt_plugin.config.checks import check_config
 from adaprompt_plugin.config.loading import load_config
 from adaprompt_plugin.streams import cache as store
 
@@ -223,17 +224,22 @@ def test_mmengines_names_and_its_loop_and_runner_give_our_predictions(
             assert results['settings'] == expected['settings']
 
 
-def test_keys_that_cannot_take_effect_are_warned_of(config, play):
-    loader = "batch_sampler=dict(type='Any'), sampler=dict(round_up=True)"
-    out = play(config('train_cfg = dict(max_epochs=1)', loader=loader))['out']
-    assert 'train_cfg, test_dataloader.batch_sampler, test_dataloader.sampler.round_up' in out
+def test_training_keys_are_warned_of_and_other_idle_keys_are_refused(config, play):
+    assert 'no use for train_cfg' in play(config('train_cfg = dict(max_epochs=1)'))['out']
+    for key, loader in dict(
+        batch_sampler="batch_sampler=dict(type='Any')",
+        in_order='in_order=False',
+        round_up="sampler=dict(type='DefaultSampler', round_up=True)",
+    ).items():
+        with pytest.raises(UserError, match=key):
+            check_config(load_config(config(loader=loader)))
 
 
 def test_a_data_set_base_of_mmpretrains_mixes_with_ours(play, folder):
     Path('own.py').write_text(f"""
 _base_ = [
-    'adaprompt_plugin::_base_/methods/zeroshot.py',
-    'adaprompt_plugin::_base_/runtime.py',
+    'adaprompt::_base_/methods/zeroshot.py',
+    'adaprompt::_base_/runtime.py',
     'mmpretrain::_base_/datasets/imagenet_bs32.py',
 ]
 model = dict(backbone=dict(type='OpenCLIP', name='RN50'))

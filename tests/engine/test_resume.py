@@ -294,7 +294,7 @@ def test_saved_files_need_no_unpickling(run, trouble, uninterrupted, monkeypatch
     trouble.plan((0, 2, 'signal', 'SIGUSR2'))
     assert run().status == 128 + signal.SIGUSR2
     snapshot = torch.load('run/snapshots/stream-000.pth', weights_only=True)
-    assert snapshot['format'] == 1
+    assert snapshot['format'] == 2
     assert snapshot['state']['remembered']['optimizer']['state']
 
     monkeypatch.setattr(torch, 'load', noting_load)

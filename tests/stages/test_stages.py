@@ -60,7 +60,7 @@ def test_stages_are_listed_in_a_config_and_recorded_with_their_defaults(run, tmp
         f"_base_ = 'adaprompt::tda_cifar10c.py'\nmodel = dict(stages={FOUR[:2]}, interval=8)"
     )
     plain, staged = run('tda_cifar10c'), run('staged.py', '--corruptions', 'fog')
-    assert 'stages' not in plain['settings']['method']
+    assert plain['settings']['method']['stages'] is None
     assert staged['settings']['method']['stages'] == [
         dict(type='ClassPrior', balanced=False),
         dict(type='Discriminant', strength=5.0),

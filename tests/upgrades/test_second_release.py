@@ -1,5 +1,6 @@
 """What commit d2ccf5f stored opens whole: taught state, labels, sorted trees, runs and sweeps."""
 
+import inspect
 import json
 import os
 import shlex
@@ -13,6 +14,9 @@ from photos import contents, read_rows
 from released import second_uses, uses, world
 from released.second_uses import CLASSES, LABEL
 from released.uses import assert_holds, command, read_lines, read_run
+
+from adaprompt_plugin import Method, load_results
+from adaprompt_plugin.utils.files import digest, write_checked_json
 
 
 @pytest.fixture(scope='module')
@@ -103,3 +107,83 @@ def test_a_finished_sweep_runs_no_stream_again_and_reports_the_same(then, adapro
         rerun = adaprompt('sweep', *shlex.split(second_uses.SWEEPS[name]), '--work-dir', folder)
         assert rerun.status == 0 and results() == stored, rerun
         assert_holds(uses.read_tables(folder / 'report'), then[f'sweep {name}'])
+
+
+def sweep_again(adaprompt, name, *flags):
+    """Returns the command's output, and how many streams it had to do."""
+    arguments = *shlex.split(second_uses.SWEEPS[name]), '--work-dir', f'second/sweeps/{name}'
+    outcome = adaprompt('sweep', *arguments, *flags)
+    assert outcome.status == 0, outcome
+    total = next(line for line in outcome.out.splitlines() if line.startswith('in all'))
+    return outcome.out, int(total.split()[-2])
+
+
+def test_its_results_count_as_made_by_the_code_that_first_finds_them(then, adaprompt):
+    out, to_do = sweep_again(adaprompt, 'grid')
+    assert to_do == 0 and '--rerun' in out
+    assert '--rerun' not in sweep_again(adaprompt, 'grid')[0]
+
+    code = Path('my_methods.py').read_text()
+    Path('my_methods.py').write_text(code.replace('self.updates += 1', 'self.updates += 2'))
+    out, to_do = sweep_again(adaprompt, 'grid', '--dry-run')
+    assert to_do == 6 and 'The code of Ours has changed' in out
+    Path('my_methods.py').write_text(code)
+    assert sweep_again(adaprompt, 'grid', '--dry-run')[1] == 0
+
+
+def test_of_several_versions_of_the_code_only_the_last_run_is_taken_over(then, adaprompt):
+    folder = Path('second/sweeps/grid')
+    manifest = json.loads((folder / 'sweep.json').read_text())
+    text, edited = json.dumps(manifest['parts']), set()
+    for claim in list(folder.glob('units/*/code.json')):  # As if edited and run again, back then.
+        edited.add(key := digest([claim.parent.name, 'edited']))
+        copy = shutil.copytree(claim.parent, folder / 'units' / key)
+        write_checked_json(copy / 'code.json', dict(format=1, code='edited'))
+        text = text.replace(claim.parent.name, key)
+    write_checked_json(folder / 'sweep.json', dict(format=2, parts=json.loads(text)))
+
+    assert sweep_again(adaprompt, 'grid')[1] == 0
+    (part,) = json.loads((folder / 'sweep.json').read_text())['parts'].values()
+    assert len(edited) == 6 and edited <= part['units'].keys()
+    with open('my_methods.py', 'a') as file:
+        file.write('EDITED = True')
+    assert sweep_again(adaprompt, 'grid', '--dry-run')[1] == 6
+
+
+def gain_an_option(monkeypatch):
+    """As a later release might, give every method the option `added`, which state records."""
+    init, signature = Method.__init__, inspect.signature(Method.__init__)
+
+    def with_option(self, *args, added=0.5, **kwargs):
+        init(self, *args, **kwargs)
+        self.added, self.saved_options = added, (*self.saved_options, 'added')
+
+    option = inspect.Parameter('added', inspect.Parameter.KEYWORD_ONLY, default=0.5)
+    with_option.__signature__ = signature.replace(
+        parameters=[*signature.parameters.values(), option]
+    )
+    monkeypatch.setattr(Method, '__init__', with_option)
+
+
+@pytest.mark.parametrize('indexed', [False, True])
+def test_a_new_option_repeats_no_sweep_unless_it_is_set(then, adaprompt, monkeypatch, indexed):
+    if indexed:
+        sweep_again(adaprompt, 'every_method')
+    gain_an_option(monkeypatch)
+    for value, to_do in (None, 0), (0.5, 0), (0.7, len(second_uses.METHODS) + 3):
+        flags = ['--cfg-options', f'model.added={value}'] if value else []
+        assert sweep_again(adaprompt, 'every_method', '--dry-run', *flags)[1] == to_do
+
+
+def test_a_new_option_refuses_no_snapshot_or_state_unless_it_is_set(then, adaprompt, monkeypatch):
+    gain_an_option(monkeypatch)
+    other = '--cfg-options model.added=0.7'
+    resume = f'test {second_uses.RUNS["auto"]} --resume --work-dir second/stopped/auto'
+    assert 'method.added=0.5, not 0.7' in adaprompt(*shlex.split(f'{resume} {other}')).err
+    command(resume)
+    assert_holds(read_run('second/stopped/auto'), read_run('second/runs/auto'))
+
+    assert_holds(second_uses.go_on_from('tda'), then['from tda'])
+    load = f'test tda_cifar10c second/runs/tda/adapted.pth {uses.FOG} {other}'
+    assert "other options: {'added': 0.5}" in adaprompt(*shlex.split(load)).err
+    assert set(load_results('second/runs')['model.added']) == {0.5}

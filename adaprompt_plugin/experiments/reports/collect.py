@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...config.defaults import Settings, comparable
+from ...config.description import with_defaults
 from ...evaluation.record import FILE_NAME, Record, read_record
 from ...utils.errors import UserError, abridge, require_choice
 from ...utils.files import digest
@@ -36,11 +37,16 @@ def collect(folder: Path) -> list[Section]:
 
 
 def _read(path: Path) -> Record | None:
+    if not path.exists():
+        return None
     try:
-        return dict(read_record(path), folder=str(path.parent)) if path.exists() else None
+        record = read_record(path)
     except UserError as error:
         warn(f'Left out of the report: {error}')
         return None
+    if record.get('config'):  # The options of a run that was built without a config are unknown.
+        record['settings'] = with_defaults(record['settings'])
+    return dict(record, folder=str(path.parent))
 
 
 def _sweep_sections(sweep: Path, root: Path) -> Iterator[Section]:
@@ -68,7 +74,7 @@ def _sweep_sections(sweep: Path, root: Path) -> Iterator[Section]:
 
 
 def _single_runs_section(records: list[Record]) -> Section:
-    """Runs are averaged only if nothing but the seed differs. Of repeats, the latest counts."""
+    """Runs are averaged only if nothing but the seed differs. The latest repeat counts."""
     methods = _tell_apart(records, lambda settings: settings['method']['type'], of_method=True)
     conditions = _tell_apart(records, _data_title, of_method=False)
     seeds: dict[tuple[str, str], dict[int, Record]] = {}
@@ -84,7 +90,7 @@ def _single_runs_section(records: list[Record]) -> Section:
 
 
 def _tell_apart(records: list[Record], title: Callable[..., str], of_method: bool) -> list[str]:
-    """Each record's title, plus the settings (the method's, or the rest) that set it apart."""
+    """Extend each record's title by the settings that differ from those of its namesakes."""
     flats = [comparable(record['settings']) for record in records]
     names = [title(record['settings']) for record in records]
     keys = dict.fromkeys(key for flat in flats for key in flat if key != 'seed')

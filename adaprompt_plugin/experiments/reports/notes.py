@@ -40,10 +40,10 @@ def _describe_timing(entries: Sequence[Entry]) -> list[str]:
     charged = [e.title for e, record in timed if e.timing.is_charged(record)]
     spared = [e.title for e, r in timed if r['stored_images'] and not e.timing.is_charged(r)]
     remarks = {
-        'These share stored features, and each is charged the time that reading and encoding took '
-        'once': charged,
-        'Stored features spared these from encoding': spared,
-        'Stored features spared these from encoding, so they are timed only with '
+        'These methods share cached features, and each is charged the time that reading and '
+        'encoding took once': charged,
+        'The feature cache spared these methods the encoding': spared,
+        'The feature cache spared these methods the encoding, so they are timed only with '
         'store_features=False': untimed,
     }
     return [f'{remark}: {_listed(titles)}.' for remark, titles in remarks.items() if titles]

@@ -47,7 +47,7 @@ class Statistic:
 
 @dataclass(frozen=True)
 class Compared(Statistic):
-    """With its place in its column, and its test against a baseline."""
+    """A statistic with its rank in its column, and its significance test against a baseline."""
 
     rank: int = 0  # 1 for the best, 2 for the second.
     p: float | None = None
@@ -75,11 +75,11 @@ class Entry:
     condition: str
     runs: list[Run]
     baseline: 'Entry | None' = None
-    method_number: int = 0  # Set by its section, like the rest.
+    method_number: int = 0  # The section sets this field and the following ones.
     has_fewer_images: bool = False
     title: str = ''  # The method's name in a paper's table.
     tested_against: 'Entry | None' = None
-    grid: 'Grid | None' = None  # If a grid chose its options.
+    grid: 'Grid | None' = None  # The grid that chose its options, if any did.
 
     def __post_init__(self) -> None:
         self.records = [record for run in self.runs for record in run if record]
@@ -118,12 +118,12 @@ class Entry:
         return None
 
     def is_same_as(self, other: 'Entry') -> bool:
-        """But for how many images they had."""
+        """Whether the two entries have the same settings, apart from the number of images."""
         both = self.records[:1] + other.records[:1]
         return len(both) == 2 and not _difference(both[0], both[1], 'protocol.limit')
 
     def per_seed(self, metric: str = 'accuracy', domain: str | None = None) -> pd.Series:
-        """On one domain, or on the whole run. NaN where there is no result."""
+        """Return each seed's score on one domain or the whole run. A missing result is NaN."""
         found = [run.get(domain) for run in self.domains_by_seed] if domain else self.totals_by_seed
         return pd.Series([None if self.conflict else s and s[metric] for s in found], dtype=float)
 
@@ -178,7 +178,7 @@ class Section:
         self.test_against(None)
 
     def test_against(self, name: str | None) -> None:
-        """The method of that name. Without one, the part's baseline, or else zero-shot."""
+        """Compare with the named method, or else with the part's baseline, or else zero-shot."""
         for peers in self.by_condition.values():
             chosen = first((peer for peer in peers if name in (peer.method, peer.title)), None)
             zero_shot = first(filter(_is_zero_shot, peers), None)
@@ -189,7 +189,7 @@ class Section:
                     entry.tested_against = entry.baseline
 
     def _titles(self) -> dict[str, str]:
-        """The papers' names. Where two methods share one, they keep what tells them apart."""
+        """Name the methods as their papers do. Namesakes keep the settings that differ."""
         titles = {e.method: method_title(e.records[0]) for e in self.entries if e.records}
         uses = Counter(titles.values())
         return {
@@ -209,7 +209,7 @@ def _is_zero_shot(entry: Entry) -> bool:
 
 
 def _difference(one: Record, other: Record, *ignored: str) -> str | None:
-    """A setting other than the seed and the domain."""
+    """Return a setting in which two records differ, other than the seed and the domain."""
     free = ('seed', 'dataset.corruptions', *ignored)
     keys = differences(one['settings'], other['settings'])
     return first((key for key in keys if key not in free and not key.startswith('data.')), None)

@@ -49,11 +49,11 @@ CORRUPTION_HEADINGS = dict(
 
 
 def method_title(record: Mapping[str, Any]) -> str:
-    """As its paper calls it, with any stages that were added."""
+    """Name a method as its paper does, followed by any added stages."""
     method = record['settings']['method']
     variants = (title for title, options in VARIANTS.items() if options.items() <= method.items())
     title = next(variants, METHOD_TITLES.get(method['type'], method['type']))
-    return ' + '.join([title, *(stage['type'] for stage in method.get('stages', ()))])
+    return ' + '.join([title, *(stage['type'] for stage in method.get('stages') or ())])
 
 
 def domain_heading(name: str) -> str:
@@ -64,7 +64,7 @@ def domain_heading(name: str) -> str:
 
 
 def split_conditions(titles: Sequence[str]) -> tuple[str, list[str]]:
-    """What all of these titles say, and the rest of each."""
+    """Split the titles into the phrases that all of them share, and the rest of each."""
     phrases = [title.split(', ') for title in titles]
     shared = [phrase for phrase in phrases[0] if all(phrase in own for own in phrases)]
     rests = (', '.join(phrase for phrase in own if phrase not in shared) for own in phrases)
@@ -72,12 +72,12 @@ def split_conditions(titles: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def dataset_title(name: str) -> str:
-    """From a data set's type, or the name of its config."""
+    """`name` is a data set's type, or the name of its config."""
     return DATASET_TITLES.get(name.replace('_', '').lower(), name)
 
 
 def data_title(record: Mapping[str, Any]) -> str:
-    """A benchmark's name. A user's own images go by the name of their folder."""
+    """A benchmark's name. A user's own images are named after their folder."""
     kind = record['settings']['dataset']['type']
     if (option := NAMED_BY_FOLDER.get(kind)) is None:
         return dataset_title(kind)

@@ -1,4 +1,4 @@
-"""A fresh backbone for each unit of a worker, without loading and checking its weights again."""
+"""Gives each unit of a worker a fresh backbone, without loading and checking the weights again."""
 
 import tempfile
 from collections.abc import Mapping
@@ -14,10 +14,10 @@ from ...utils.files import digest
 
 
 class BackboneCopies:
-    """Keeps the last backbone as it was before any method had it.
+    """Keeps the last backbone as it was before any method used it.
 
     A method may change weights, layers, hooks or attributes, and no check would notice all of
-    that. The copy lies in a file without a name, where it does not count as a run's memory.
+    that. The copy is in a temporary file, so it does not count towards a run's peak memory.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""One method under one condition, planned: a cell of a table, as `sweep.json` holds it."""
+"""A cell of a table: the planned units of one method under one condition."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +33,7 @@ class Cell:
                 planner.add(split.to_validate(c.cfg), seeds, f'{self._label(c)}, validation')
                 for c in entry.candidates
             ]
-        self.runs = planner.add(cfg, seeds, self.label, stand_in=self.undecided)
+        self.runs = planner.add(cfg, seeds, self.label, placeholder=self.undecided)
         self.baseline = baseline and planner.add(baseline, seeds, f'Baseline of {self.label}')
 
     @property
@@ -45,7 +45,7 @@ class Cell:
         return list(collapse([self.trials, self.runs, self.baseline or []]))
 
     def keys_of_method(self) -> list[str]:
-        """Also those of candidates that are not chosen now, but may have been or may yet be."""
+        """List the method's keys, including those of candidates that are not chosen now."""
         return list(collapse([self.trials, self.runs, map(self._reported, self.entry.candidates)]))
 
     def choose(self) -> bool:

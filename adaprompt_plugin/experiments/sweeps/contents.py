@@ -1,4 +1,4 @@
-"""A digest of every image of a domain, which notices changes that a unit's key has no sample of."""
+"""A digest of every image of a domain, so that a sweep notices a change to any of them."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ import numpy as np
 from ...datasets import Domain
 from ...images.catalog import Catalog
 
-MOST_READ = 20_000  # The files of a larger domain, such as ImageNet-C's, go by their sizes.
+MOST_READ = 20_000  # In a larger domain, such as ImageNet-C's, we hash only the file sizes.
 
 
 def contents_digest(domain: Domain, catalog: Catalog) -> str:

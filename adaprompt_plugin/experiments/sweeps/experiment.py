@@ -80,7 +80,7 @@ class Experiment:
 
     @classmethod
     def read(cls, name: str, seeds: Sequence[int] | None, flags: Options) -> 'Experiment':
-        """An experiment, by its file or shipped name. A plain config is one with a single run."""
+        """Read an experiment file, or a shipped one. A plain config counts as a single run."""
         folder = '' if name in shipped() else 'experiments'
         file = read_config(name, folder, 'experiment')
         path, values = Path(file.filename).resolve(), file.to_dict()
@@ -107,7 +107,7 @@ class Experiment:
         return cls(path, built, list(dict.fromkeys(seeds)), flags)
 
     def configs(self, only: Names = None, methods: Names = None) -> dict[str, list[EntryConfig]]:
-        """Of the parts in `only`, for `methods`."""
+        """Return the configs of `methods`, for each of the parts in `only`."""
         known = dict.fromkeys(name for part in self.parts.values() for name in part.methods)
         for method in methods or ():
             require_choice('method', method, known)
@@ -176,7 +176,7 @@ class Experiment:
         return load_config(**options)
 
     def _flags_for(self, cfg: Config) -> Options:
-        """The flags that `cfg` can take. ImageNet-R has no severity, for one."""
+        """The flags that `cfg` can take. For example, ImageNet-R has no severity."""
         flags = dict(self.flags)
         if not issubclass(find_class(DATASETS, cfg.test_dataloader.dataset), CorruptionDataset):
             flags = {key: flags[key] for key in flags.keys() - CORRUPTION_FLAGS}

@@ -51,13 +51,13 @@ def check_validation(names: object) -> None:
 
 
 def combinations(grid: Mapping[str, Any], fixed: Collection[str]) -> list[dict[str, Any]]:
-    """Of the values of the keys that are not `fixed`. There are none if that leaves no key."""
+    """Combine the values of the keys that are not `fixed`. If all are fixed, return none."""
     axes = {key: unique_everseen(v) for key, v in flatten(grid).items() if key not in fixed}
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values()) if values]
 
 
 class Split(NamedTuple):
-    option: str  # The data set's own, by which it takes its domains.
+    option: str  # The option of the data set that selects its domains.
     validation: list[str]
     reported: list[str]
 

@@ -51,7 +51,7 @@ def run_locally(groups: list[list[PlannedUnit]], workers: int | None, on_end: On
 def _run_in_one_process(
     units: deque[PlannedUnit], environment: dict[str, str], stop: StopRequest, on_end: OnEnd
 ) -> None:
-    """Takes from `units` until none is left, or the process has died."""
+    """Run `units` in one process, until none is left or the process has died."""
     with ProcessPoolExecutor(1, _context(), _prepare_process, (environment,)) as process:
         while units and not stop.signal:
             unit = units.popleft()
@@ -71,7 +71,9 @@ def _run_in_one_process(
 def _context() -> BaseContext:
     if 'forkserver' not in multiprocessing.get_all_start_methods():  # Windows
         return multiprocessing.get_context('spawn')
-    multiprocessing.set_forkserver_preload([__name__, 'mmpretrain.models'])
+    # Each runner's visualizer makes a figure, and importing matplotlib takes about a second.
+    figures = ['matplotlib.figure', 'matplotlib.backends.backend_agg']
+    multiprocessing.set_forkserver_preload([__name__, 'mmpretrain.models', *figures])
     return multiprocessing.get_context('forkserver')
 
 

@@ -1,4 +1,4 @@
-"""From a config to its units, each named by all that decides its result."""
+"""Splits a config into units, and describes each by everything that decides its result."""
 
 import copy
 from collections.abc import Sequence
@@ -20,25 +20,25 @@ from ...registry import DATASETS, MODELS, find_class, parameters
 from ...streams.protocol import Protocol
 from ...utils.errors import UserError
 from ...utils.files import digest, file_digest
-from ..sweep_folder import Unit, read_inputs
+from ..sweep_folder import UNITS_FOLDER, Unit
 from .contents import contents_digest
+from .keys import UnitKeys
 from .user_code import Code, CodeReader
 
 
 @dataclass(frozen=True)
 class PlannedUnit(Unit):
     cfg: dict[str, Any]
-    features: str | None  # Units with the same value share stored features.
+    features: str | None  # Units with the same value share cached features.
     domains: int
     images: int
-    obstacle: str | None  # Why its data cannot be had.
-    code: Code | None  # The user's own, if it runs any.
-    code_changed: bool  # Whether other code has had these settings in this folder.
-    stands_in: bool  # For a stream of a grid's choice, until that is made. It never runs.
+    obstacle: str | None  # Why its data is unavailable.
+    code: Code | None  # The user's code that it runs.
+    placeholder: bool  # It holds the place of a grid's choice until that is made, and never runs.
 
 
 class DataSummary(NamedTuple):
-    """A data set's contents, by which it is known wherever it lies."""
+    """A data set's contents, which identify it wherever its files are."""
 
     classes: list[str] = []
     fingerprints: dict[str, str] = {}
@@ -52,59 +52,56 @@ class Planner:
 
     def __init__(self, folder: Path, fetch: bool) -> None:
         self.folder, self.fetch = folder, fetch
+        self.keys = UnitKeys(folder)
         self.units: dict[str, PlannedUnit] = {}
         self._summaries: dict[str, DataSummary] = {}
-        self.inputs = read_inputs(folder.parent)
         self._digest = cache(lambda *files: digest([file_digest(file) for file in files]))
-        self._reader, self._catalog = CodeReader(), Catalog(stored=fetch)
+        self._reader, self._catalog = CodeReader(), Catalog(cached=fetch)
 
     def add(
-        self, cfg: Config, seeds: Sequence[int], label: str, stand_in: bool = False
+        self, cfg: Config, seeds: Sequence[int], label: str, placeholder: bool = False
     ) -> list[list[str]]:
-        """For each seed, the keys of the units that make up that run."""
+        """Return, for each seed, the keys of the units that make up its run."""
         run, values = check_config(cfg), cfg.to_dict()
-        shared = self._settings(run, cfg)
+        shared = run.settings | self._files_by_content(run)
         data = self._summarise_data(dict(cfg.test_dataloader.dataset), run.protocol)
         method, limit = find_class(MODELS, cfg.model), shared['protocol']['limit']
         merging = run.fast and getattr(method, 'bears_merged_tokens', False)
         encoder = [shared['backbone'], run.amp, run.fast, merging]
         code = self._reader.used_by([method, shared, values['model'], values['test_dataloader']])
-        hooks = plain(values.get('custom_hooks') or [])
+        hook = cfg.get('default_hooks', {}).get('adaptation') or {}
+        shared |= dict(
+            classes=digest(data.classes),
+            timed=hook.get('store_features') is False,
+            hooks=plain(values.get('custom_hooks') or []),
+            code=code and code.digest,
+        )
 
         def add_unit(seed: int, corruption: str | None) -> str:
             chosen = dict(corruptions=[corruption]) if corruption else {}
             names = [name for name in data.sizes if corruption in (None, name.split('@')[0])]
-            images = dict(shared['dataset'] | chosen, data=[data.fingerprints[n] for n in names])
-            key = digest(dict(shared, dataset=images, classes=data.classes, seed=seed))
-            if stand_in:
-                key = digest([key, label])
-            # The first inputs and code keep the plain key, which is all that earlier releases knew.
-            if not data.obstacle:
-                inputs = digest([[data.contents[name] for name in names], hooks])
-                if self.inputs.setdefault(key, inputs) != inputs:
-                    key = digest([key, inputs])
-            changed = False
-            if code and Unit(self.folder / key, label).claimed_by not in (
-                None,
-                code.digest,
-            ):
-                key, changed = digest([key, code.digest]), True
+            images = dict(
+                dataset=shared['dataset'] | chosen,
+                fingerprints=[data.fingerprints[name] for name in names],
+                contents=[data.contents[name] for name in names],
+            )
+            settings = dict(shared, **images, seed=seed)
+            key = digest([settings, label]) if placeholder else self.keys.of(settings, data.classes)
             if key not in self.units:
                 own = copy.deepcopy(values)
                 own['test_dataloader']['dataset'].update(chosen)
                 own.setdefault('randomness', {})['seed'] = seed
                 words = [*label.split(', '), *chosen.get('corruptions', []), f'seed {seed}']
                 self.units[key] = PlannedUnit(
-                    self.folder / key,
+                    self.folder / UNITS_FOLDER / key,
                     ', '.join(dict.fromkeys(words)),
                     own,
-                    features=digest([encoder, images]) if _stores_features(own, shared) else None,
+                    features=digest([encoder, images]) if _caches_features(own, shared) else None,
                     domains=len(names),
                     images=sum(min(data.sizes[name], limit or data.sizes[name]) for name in names),
                     obstacle=data.obstacle,
                     code=code,
-                    code_changed=changed,
-                    stands_in=stand_in,
+                    placeholder=placeholder,
                 )
             return key
 
@@ -117,29 +114,17 @@ class Planner:
             raise UserError(data.obstacle)
         return list(data.sizes)
 
-    def _settings(self, run: RunDescription, cfg: Config) -> Settings:
-        """A unit's key is made of these, so a new entry would make finished sweeps run again."""
+    def _files_by_content(self, run: RunDescription) -> Settings:
+        """Replace the paths of the weights by digests, so that moving them repeats nothing."""
         backbone = dict(run.backbone)
         if 'name' in backbone:
             weights = Weights.find(backbone['name'], backbone['pretrained'])
             backbone.update(name=weights.name, pretrained=weights.pretrained)
-            if files := weights.local_files():  # They go by their contents, not by their place.
+            if files := weights.local_files():
                 backbone['pretrained' if weights.pretrained else 'name'] = self._digest(*files)
         if backbone.get('checkpoint'):
             backbone['checkpoint'] = self._digest(backbone['checkpoint'])
-        hook = cfg.get('default_hooks', {}).get('adaptation') or {}
-        return dict(
-            {
-                key: getattr(run, key)
-                for key in ('method', 'dataset', 'shuffle', 'batch_size', 'amp')
-            },
-            **run.loading,
-            **dict(fast=True) if run.fast else {},
-            backbone=backbone,
-            protocol=run.protocol_settings,
-            checkpoint=run.checkpoint and self._digest(run.checkpoint),
-            timed=hook.get('store_features') is False,
-        )
+        return dict(backbone=backbone, checkpoint=run.checkpoint and self._digest(run.checkpoint))
 
     def _summarise_data(self, options: dict[str, Any], protocol: Protocol) -> DataSummary:
         key = digest(plain([options, protocol.gradual]))
@@ -165,15 +150,15 @@ def _open_dataset(options: dict[str, Any], fetch: bool) -> Any:
 
 
 def _independent_corruptions(cfg: Config, run: RunDescription) -> list[str]:
-    """The corruptions, if each is a stream of its own, and else nothing."""
+    """Return the corruptions if each is a stream of its own, and otherwise an empty list."""
     keeps = find_class(MODELS, cfg.model).reset_keeps_parameters
     keeps = keeps or run.method.get('reset_keeps_prompts')
     # A user's sampler counts its indices over all the corruptions.
-    separate = run.protocol.separates_domains and not keeps and 'sampler' not in run.loading
+    separate = run.protocol.separates_domains and not keeps and not run.sampler
     return run.dataset.get('corruptions', []) if separate else []
 
 
-def _stores_features(cfg: dict[str, Any], settings: Settings) -> bool:
+def _caches_features(cfg: dict[str, Any], settings: Settings) -> bool:
     method = find_class(MODELS, cfg['model'])
     views = settings['method'].get('views', method.views)
     return not (settings['timed'] or method.tunes_image_tower or views > 1)

@@ -114,7 +114,7 @@ def _environment_for(request: ArrayRequest) -> Iterator[None]:
 
 
 def _script_parameters(request: ArrayRequest) -> dict[str, Any]:
-    """submitit leaves out those that are None."""
+    """submitit leaves out the parameters that are None."""
     gpus, cpus = 1 if request.gpus is None else request.gpus, request.cpus
     if gpus and not cpus and 'SBATCH_CPUS_PER_GPU' not in os.environ:
         cpus = CPUS_WITH_A_GPU
@@ -139,7 +139,7 @@ def _script_parameters(request: ArrayRequest) -> dict[str, Any]:
 
 
 def in_queue(job_id: str) -> bool:
-    """True also while Slurm does not answer. submitit's own states need Slurm's accounting."""
+    """A job counts as queued while Slurm does not answer. submitit would need accounting."""
     return _states(job_id) != []
 
 
@@ -181,7 +181,7 @@ def _requeue() -> str:
 
 
 def _states(job_id: str) -> list[str] | None:
-    """Of the job's tasks that have not ended. None if Slurm does not answer."""
+    """Return the states of the job's unfinished tasks, or None if Slurm does not answer."""
     command = ['squeue', '--noheader', '--all', '--format=%T', f'--jobs={job_id}']
     # A user's own defaults for squeue could hide the job, or show it after its end.
     env = {name: value for name, value in os.environ.items() if not name.startswith('SQUEUE_')}

@@ -17,7 +17,7 @@ from ...evaluation.table import text_table
 from ...registry import MODELS, build
 from ...utils.devices import device_notice
 from ...utils.errors import UserError, require_choice
-from ..sweep_folder import UNITS_FOLDER, add_inputs, update_manifest
+from ..sweep_folder import update_manifest
 from . import slurm
 from .cells import Cell
 from .experiment import Experiment, Names
@@ -33,7 +33,7 @@ Groups = list[list[PlannedUnit]]
 
 
 class Sweep:
-    """Making one checks every config, and with `fetch` downloads the missing data."""
+    """The constructor checks every config, and with `fetch` downloads the missing data."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Sweep:
         rerun: Collection[str] = (),
     ) -> None:
         self.experiment, self.folder = experiment, folder.absolute()
-        self._planner = planner = Planner(self.folder / UNITS_FOLDER, fetch)
+        self._planner = planner = Planner(self.folder, fetch)
         self._parts = {
             name: [Cell(entry, experiment.seeds, planner) for entry in entries]
             for name, entries in experiment.configs(only, methods).items()
@@ -82,14 +82,13 @@ class Sweep:
             rows.append((name, f'{len(units):,}', f'{len(todo):,}', images))
         lines = [cell.describe_choice() for cell in self._cells if cell.trials]
         for cell in self._cells:
-            own = (self._planner.units[key] for key in collapse([cell.trials, cell.runs]))
-            if any(unit.code_changed and not unit.claimed_by for unit in own):
+            if self._planner.keys.with_changed_code & set(collapse([cell.trials, cell.runs])):
                 lines.append(f'The code of {cell.entry.method} has changed, so it runs again.')
         table = text_table(rows, ['part', 'streams', 'to do', 'images to do, at most'])
         return '\n'.join([*dict.fromkeys(lines), table])
 
     def obstacles(self) -> dict[Path, str]:
-        """Fetches the weights. For each unit that cannot run, the reason."""
+        """Fetch the weights, and return the reason for each unit that cannot run."""
         found: dict[Path, str] = {}
         for units in map_reduce(self.left, lambda u: str(u.cfg['model']['backbone'])).values():
             try:
@@ -128,15 +127,15 @@ class Sweep:
                 _say(f'Some tasks ended early. Their logs are in {self.folder / slurm.LOG_FOLDER}')
 
     def _rounds(self) -> Iterator[Groups]:
-        """All that can run now. Once that has run, what the grids choose by it."""
+        """Yield the units that can run now, and then those that the grids choose by the results."""
         self._discard()
-        self._store()
+        self._save_plan()
         if groups := self._groups(self.left):
             yield groups
         tried = {unit.folder for unit in self.units}
         if decided := [cell for cell in self._cells if cell.choose()]:
             _say('\n'.join(cell.describe_choice() for cell in decided))
-            self._store()
+            self._save_plan()
             if groups := self._groups([unit for unit in self.left if unit.folder not in tried]):
                 yield groups
         for cell in self._cells:
@@ -156,8 +155,12 @@ class Sweep:
             unit.discard()
         self._to_discard = set()
 
-    def _store(self) -> None:
-        """Write down the plan, and which images and code of the user's each folder is for."""
+    def _save_plan(self) -> None:
+        # The index comes first, since the old `sweep.json` helps to find an older release's units.
+        keys = self._planner.keys
+        keys.save()
+        if any(u.code and u.folder.name in keys.inherited and u.done for u in self.units):
+            self._warn_once(OF_UNKNOWN_CODE)
         stored = {}
         for name, cells in self._parts.items():
             part = self.experiment.parts[name]
@@ -168,17 +171,11 @@ class Sweep:
                 units={unit.folder.name: unit.label for unit in self._units_of(cells)},
             )
         update_manifest(self.folder, stored, self.experiment.parts)
-        add_inputs(self.folder, self._planner.inputs)
-        for unit in self.units:
-            if unit.code and not unit.stands_in and not unit.claimed_by:
-                if unit.done:
-                    self._warn_once(OF_UNKNOWN_CODE)
-                unit.claim(unit.code.digest)
 
     def _groups(self, units: list[PlannedUnit]) -> Groups:
-        """Units that share stored features form a group, so that each image is encoded once."""
+        """Units that share cached features form a group, so that each image is encoded once."""
         obstacles, groups = self.obstacles(), defaultdict(list)
-        for unit in (unit for unit in units if not unit.stands_in):
+        for unit in (unit for unit in units if not unit.placeholder):
             if reason := obstacles.get(unit.folder):
                 self._warn_once(f'Going on without some runs. {reason}')
                 unit.fail(reason)
@@ -186,7 +183,7 @@ class Sweep:
             if unit.state == 'failed':  # It is tried again, so it is waiting.
                 unit.clear_error()
             groups[unit.features or unit.folder].append(unit)
-        # Streams over several domains come last, and find what the others have stored.
+        # Streams over several domains come last, and find the features that the others have cached.
         return sorted(groups.values(), key=lambda units: units[0].domains > 1)
 
 

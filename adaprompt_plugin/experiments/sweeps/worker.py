@@ -1,4 +1,4 @@
-"""Running one unit, as a local worker or a Slurm task does for each of its own."""
+"""Runs one unit, in a local worker or in a Slurm task."""
 
 import logging
 import os
@@ -49,18 +49,18 @@ class UnitRunner(StreamRunner):
 
 
 def run_unit(unit: PlannedUnit) -> list[str]:
-    """Returns its warnings. A failure is left in its folder; only a stop is raised."""
+    """Return the unit's warnings. A failure is written to its folder; only a stop is raised."""
     unit.folder.mkdir(parents=True, exist_ok=True)
     UnitRunner.warnings.flush()
     try:
         lock = FileLock(unit.folder / LOCK).acquire(timeout=LOCK_SECONDS)
-    except Timeout:  # Another job has it.
+    except Timeout:  # Another job is running this unit.
         return []
     with lock, output_to(unit.folder / LOG):
         if unit.done:
             return []
         notices = _set_damage_aside(unit)
-        if unit.features is None:  # Its cost is its own, whatever this process has run before.
+        if unit.features is None:  # Its peak memory must not include that of earlier units.
             forget_peak_memory()
         _attempt(unit)
     return notices + [record.getMessage() for record in UnitRunner.warnings.buffer]
@@ -80,7 +80,7 @@ def _attempt(unit: PlannedUnit) -> None:
     write_bytes(unit.folder / ERROR, KILLED.encode())  # A killed process cannot write it later.
     try:
         import_modules_from_strings(**unit.cfg.get('custom_imports') or dict(imports=[]))
-        if unit.code and unit.code.has_changed():  # Its result would pass for the old code's.
+        if unit.code and unit.code.has_changed():  # The key would name the wrong code.
             raise UserError(EDITED)
         place = dict(work_dir=str(unit.folder), experiment_name=unit.folder.name)
         UnitRunner.from_cfg(Config({**unit.cfg, **place, 'resume': True})).test()
@@ -99,7 +99,7 @@ def _attempt(unit: PlannedUnit) -> None:
 
 @contextmanager
 def output_to(path: Path) -> Iterator[None]:
-    """By file descriptor, which also catches C code and loggers that hold the old stream."""
+    """Redirect the file descriptors, which also catches C code and existing loggers."""
     saved = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
     with path.open('ab') as log:
         for stream in saved:

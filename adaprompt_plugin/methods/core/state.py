@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from ...classes.phrases import described, phrases_of, with_saved_words, wordings
-from ...upgrades.class_words import former_wordings
+from ...upgrades.old_files import upgrade_state, upgrade_state_file
 from ...utils.errors import UserError, abridge
 from ...utils.files import PathLike, read_tensors, write_tensors
 from ...utils.log import warn
 from ...utils.remembering import recall, remember
+from .description import describe_model, prompt_file, require_state_fits
 from .guard import require_classes
 
 if TYPE_CHECKING:
@@ -26,11 +27,12 @@ KIND, FORMAT = 'adapted state', 2
 
 @dataclass
 class Provenance:
-    """Where a model comes from, as far as its saved state has to say."""
+    """What a model's saved state records about its origin."""
 
-    settings: dict[str, Any] | None = None  # Of the config that built it, if that is known.
+    settings: dict[str, Any] | None = None  # The method's options, if a config built the model.
     loaded: dict[str, Any] | None = None  # The state that a restart returns to.
-    value_ranges: dict[str, Any] = field(default_factory=dict)  # Of its 16-bit and float images.
+    # How the values of 16-bit and float images were scaled.
+    value_ranges: dict[str, Any] = field(default_factory=dict)
 
 
 class State:
@@ -40,7 +42,7 @@ class State:
         self.model = model
 
     def get(self) -> dict[str, Any]:
-        """A copy, on the CPU."""
+        """Return a copy of the state, on the CPU."""
         require_classes(model := self.model)
         state = dict(parameters=model.tuned_parameters.values(), remembered=remember(model))
         stages = dict(stages=model.stage_chain.state_dict()) if model.stage_chain else {}
@@ -55,7 +57,7 @@ class State:
 
     @torch.inference_mode(False)
     def restart(self, keep_parameters: bool = False) -> None:
-        """Go back to the loaded state, or else to having seen nothing."""
+        """Go back to the loaded state, or to the initial state if none was loaded."""
         require_classes(model := self.model)
         if not keep_parameters:
             model.tuned_parameters.rewind()
@@ -73,7 +75,7 @@ class State:
 
     @contextmanager
     def moving(self) -> Iterator[None]:
-        """Around a move of the model's parameters to another device."""
+        """Carry the state along while the model's parameters move to another device."""
         model, tuned = self.model, self.model.tuned_parameters
         device = model.prompts.context.device  # A shared backbone may have moved already.
         state = self.get() if model.classes else None
@@ -91,15 +93,15 @@ class State:
             name = type(model).__name__
             raise UserError(f'{name} has diverged, so {path} is not written. Check its options.')
         refuse_losing_labels(path, model)
-        about = dict(kind=KIND, format=FORMAT, settings=model.provenance.settings, **_owner(model))
-        about['words'] = wordings(model.worded_classes)
-        if file := _prompt_file(model):
+        about = dict(kind=KIND, format=FORMAT, settings=model.provenance.settings)
+        about |= dict(describe_model(model), words=wordings(model.worded_classes))
+        if file := prompt_file(model):
             about['prompt_source'] = file.source
         write_tensors(path, dict(about, state=state))
 
     def load(self, path: PathLike) -> None:
         require_classes(model := self.model)
-        check_owner(path, saved := read_state(path), _owner(model))
+        require_state_fits(path, saved := read_state(path), model)
         if saved['state']['parameters'].keys() != model.tuned_parameters.named.keys():
             raise UserError(
                 f'{path} and this model tune different parameters. Use the same options.'
@@ -109,9 +111,11 @@ class State:
         if wordings(worded) != wordings(model.worded_classes):
             model.set_classes(worded)
         try:
-            same = saved['classes'] == list(model.classes)
-            self._start_from(saved['state'] if same else self._with_added_classes(path, saved))
-        except (KeyError, RuntimeError) as error:  # Such as the moments of another optimizer.
+            if saved['classes'] == list(model.classes):
+                self._start_from(upgrade_state(saved['state'], model))
+            else:
+                self._start_from(self._with_added_classes(path, saved))
+        except (KeyError, RuntimeError) as error:  # The state may be of another optimizer.
             self.unload()
             raise UserError(f'{path} was adapted with other options. Use the same ones.') from error
 
@@ -121,28 +125,25 @@ class State:
         self.restart()
 
     def _recall(self, state: dict[str, Any]) -> None:
-        """All but the parameters, which a reset may keep."""
+        """Restore everything but the parameters, which a reset may keep."""
         model = self.model
-        if upgrade := getattr(model, 'upgrade_state', None):
-            state = upgrade(state)
         recall(model, state['remembered'])
-        model.provenance.value_ranges = dict(state.get('value_ranges', {}))
+        model.provenance.value_ranges = dict(state['value_ranges'])
         if model.stage_chain:
             model.stage_chain.load_state_dict(state['stages'])
 
     @torch.no_grad()
     def _with_added_classes(self, path: PathLike, saved: dict[str, Any]) -> dict[str, Any]:
-        """Keeps what holds for any classes: tuned parameters, remembered images, taught labels."""
+        """Keep what stays valid: the tuned parameters, remembered images and taught labels."""
         model, old, device = self.model, saved['state'], self.model.backbone.device
         self.unload()
         chain = model.stage_chain if model.can_rescore else None
         if not (chain or old['parameters']) and model.cumulative:
             raise UserError(f'No class can be added to {path}. Adapt anew, or use the method auto.')
-        ranges = old.get('value_ranges', {})
-        self.set(dict(self.get(), parameters=old['parameters'], value_ranges=ranges))
+        self.set(self.get() | {key: old[key] for key in ('parameters', 'value_ranges')})
         if chain:
             chain.features = old['stages']['features'].to(device)
-            if chain.taught and (taught := _lessons_in(saved)):
+            if chain.taught and (taught := _taught_stage(saved)):
                 numbers = torch.tensor([model.classes.index(name) for name in saved['classes']])
                 labels = numbers[taught['labels']].to(device)
                 chain.taught.add(taught['features'].to(device), labels, taught['fingerprints'])
@@ -154,39 +155,35 @@ class State:
 
 
 def read_state(path: PathLike) -> dict[str, Any]:
-    saved = read_tensors(path, KIND, FORMAT)
+    saved = upgrade_state_file(read_tensors(path, KIND, FORMAT))
     if not _finite(saved['state']):
         raise UserError(f'{path} holds values that are not finite. Use another state.')
-    if 'words' not in saved:
-        saved['words'] = former_wordings(saved['classes'], saved.get('phrases', {}))
-    if taught := _lessons_in(saved):  # Older state knows its taught images by their features.
-        taught.setdefault('fingerprints', [''] * len(taught['labels']))
     return saved
 
 
 def taught_in(path: PathLike) -> dict[str, Any] | None:
     """The `features`, `labels`, `fingerprints` and `classes` of a saved state, if it was taught."""
-    taught = _lessons_in(saved := read_state(path))
+    taught = _taught_stage(saved := read_state(path))
     return dict(taught, classes=saved['classes']) if taught and len(taught['labels']) else None
 
 
-def _lessons_in(saved: dict[str, Any]) -> dict[str, Any] | None:
+def _taught_stage(saved: dict[str, Any]) -> dict[str, Any] | None:
     stages = saved['state'].get('stages', {}).get('stages', {}).values()
     return next((stage for stage in stages if {'features', 'labels'} <= stage.keys()), None)
 
 
 def refuse_losing_labels(path: PathLike, model: 'Method') -> None:
-    """A state may replace a taught one only if it has a label for each of the same images."""
+    """A file with taught labels may be replaced only by a state that labels the same images."""
     old = None
-    with suppress(UserError):  # Nothing can be had from a damaged file.
+    with suppress(UserError):  # A damaged file has no labels to lose.
         old = taught_in(path) if os.path.isfile(path) else None
     if not old:
         return
-    lessons, lost = model.stage_chain and model.stage_chain.taught, len(old['labels'])
-    if lessons:
+    taught, lost = model.stage_chain and model.stage_chain.taught, len(old['labels'])
+    if taught:
         # Another model's features equal none of ours, so only the fingerprints can match.
         features = F.pad(old['features'], (0, model.backbone.dim - old['features'].shape[1]))
-        labelled = lessons.labels_of(features, old['fingerprints']).cpu() >= 0
+        labelled = taught.labels_of(features, old['fingerprints']).cpu() >= 0
         same_task = torch.tensor([name in model.classes for name in old['classes']])[old['labels']]
         lost = int((~(labelled & same_task)).sum())
     if lost:
@@ -198,44 +195,3 @@ def refuse_losing_labels(path: PathLike, model: 'Method') -> None:
 
 def _finite(state: dict[str, Any]) -> bool:
     return all(leaf.isfinite().all() for leaf in tree_leaves(state) if torch.is_tensor(leaf))
-
-
-def _prompt_file(model: 'Method') -> Any:
-    return getattr(model.prompts, 'file', None)  # A user's own prompts need not have one.
-
-
-def _owner(model: 'Method') -> dict[str, Any]:
-    return dict(
-        backbone=model.backbone.identity,
-        method=type(model).__name__,
-        classes=list(model.classes),
-        phrases=phrases_of(model.worded_classes),
-        prompts=file.identity if (file := _prompt_file(model)) else {},
-        templates=model.prompts.templates,
-        options={name: getattr(model, name) for name in model.saved_options},
-        stages=model.stage_chain.listed if model.stage_chain else [],
-    )
-
-
-def check_owner(path: PathLike, saved: dict[str, Any], owner: dict[str, Any]) -> None:
-    """Refuses a state that differs in any key of `owner`, which may have more classes."""
-    for key, ours in owner.items():
-        theirs = saved.get(key, {} if key in ('phrases', 'prompts') else [])
-        if key == 'classes' and set(theirs) < set(ours):
-            continue
-        if key == 'phrases':
-            ours = {name: own for name, own in ours.items() if name in saved['classes']}
-        if key == 'backbone':
-            if any(theirs[part] != ours[part] for part in ('sha256', 'activation')):
-                raise UserError(
-                    f'{path} was adapted with another backbone: {theirs["name"]} '
-                    f'({theirs["activation"]}, weights {theirs["sha256"][:12]}). Use that one.'
-                )
-        elif key == 'method' and theirs != ours:
-            advice = 'Give the config or --method that it was saved with.'
-            raise UserError(f'{path} was adapted with another method, {theirs}. {advice}')
-        elif key == 'prompts' and theirs != ours:
-            then = f'{saved["prompt_source"]}, as that file was then' if theirs else 'templates'
-            raise UserError(f'{path} was adapted with other prompts: {then}. Use those.')
-        elif theirs != ours:
-            raise UserError(f'{path} was adapted with other {key}: {theirs!r:.200}. Use those.')

@@ -14,29 +14,29 @@ from ...utils.errors import require_count, require_flags, require_number
 from ..core.base import Cfg, Method
 
 NEGATIVE_ALPHA, NEGATIVE_BETA = 0.117, 1.0
-UNSURE_ENTROPY = 0.2, 0.5  # Images between these go to the negative cache too.
+UNSURE_ENTROPY = 0.2, 0.5  # Images with an entropy in this range also enter the negative cache.
 NEGATIVE_FLOOR = 0.03  # They count against every class above this probability.
-EMPTY = 1e9  # The entropy of a free place.
+EMPTY = 1e9  # The entropy of a free slot.
 
 
 class Cache(torch.nn.Module):
     """For each class, the features of lowest entropy. Each votes on a few classes."""
 
-    def __init__(self, text: Tensor, places: int, votes: int) -> None:
+    def __init__(self, text: Tensor, slots: int, votes: int) -> None:
         super().__init__()
         classes, dim = text.shape
-        self.entropies = torch.nn.Buffer(torch.full((classes, places), EMPTY))  # On the host.
-        self.keys = torch.nn.Buffer(text.new_zeros(classes, places, dim))
+        self.entropies = torch.nn.Buffer(torch.full((classes, slots), EMPTY))  # On the host.
+        self.keys = torch.nn.Buffer(text.new_zeros(classes, slots, dim))
         # Class numbers. The number after the last class stands for no vote.
-        shape = classes, places, min(votes, classes)
+        shape = classes, slots, min(votes, classes)
         self.votes = torch.nn.Buffer(text.new_full(shape, classes, dtype=torch.long))
 
     def offer(self, label: int, uncertainty: float, key: Tensor, chosen: Tensor) -> bool:
-        place = int(self.entropies[label].argmax())
-        taken = uncertainty < float(self.entropies[label, place])
+        slot = int(self.entropies[label].argmax())
+        taken = uncertainty < float(self.entropies[label, slot])
         if taken:
-            self.entropies[label, place] = uncertainty
-            self.keys[label, place], self.votes[label, place] = key, self._numbers(chosen)
+            self.entropies[label, slot] = uncertainty
+            self.keys[label, slot], self.votes[label, slot] = key, self._numbers(chosen)
         return taken
 
     def forward(self, features: Tensor, beta: float) -> Tensor:
@@ -44,11 +44,6 @@ class Cache(torch.nn.Module):
         weights = weights.repeat_interleave(self.votes.shape[-1], dim=-1)
         totals = weights.new_zeros(*weights.shape[:-1], len(self.votes) + 1)
         return totals.index_add(-1, self.votes.flatten(), weights)[..., :-1]
-
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if 'values' in state_dict:  # Format 1 has a 0 or 1 for every class.
-            state_dict['votes'] = self._numbers(state_dict.pop('values'))
-        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def _numbers(self, chosen: Tensor) -> Tensor:
         marked, numbers = chosen.float().topk(self.votes.shape[-1])
@@ -85,8 +80,8 @@ class TDA(Method):
 
     def start(self) -> None:
         text = self.prompts.untouched[0]
-        self.positive = Cache(text, places=3, votes=1)
-        self.negative = Cache(text, places=2, votes=int(1 / NEGATIVE_FLOOR))
+        self.positive = Cache(text, slots=3, votes=1)
+        self.negative = Cache(text, slots=2, votes=int(1 / NEGATIVE_FLOOR))
 
     def adapt_and_classify(self, features: Tensor) -> Tensor:
         features, logits, p = self._zero_shot(features)
@@ -98,7 +93,7 @@ class TDA(Method):
         outputs = []
         for i, (label, h) in enumerate(zip(labels.tolist(), entropies.tolist(), strict=True)):
             changed = self.positive.offer(label, h, features[i], for_label[i])
-            # Nats over bits, as in the authors' code.
+            # This divides nats by bits, as the authors' code does.
             if UNSURE_ENTROPY[0] < h / math.log2(len(self.classes)) < UNSURE_ENTROPY[1]:
                 changed |= self.negative.offer(label, h, features[i], against[i])
             self.updates += changed
@@ -110,7 +105,7 @@ class TDA(Method):
         return logits + self._cache_logits(features)
 
     def held_samples(self) -> Held | None:
-        """A mean of views is no sample that it was given."""
+        """With several views the cache holds means, which cannot be traced to their images."""
         return Held.by_class(self.positive.keys) if self.views == 1 else None
 
     def _cache_logits(self, features: Tensor) -> Tensor:

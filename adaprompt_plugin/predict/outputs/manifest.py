@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...upgrades.old_files import upgrade_tree_record
 from ...utils.drafts import PATTERN
 from ...utils.errors import UserError
 from ...utils.files import PathLike, check_format, file_digest, write_json
@@ -33,9 +34,10 @@ def own_files(folder: PathLike) -> dict[str, Entry]:
     check_format(root / MANIFEST, version, FORMAT)
     files = {}
     for name in _names(root):
-        entry = name in records and (_upgraded if version == 1 else _own)(
-            root / name, records[name]
-        )
+        record = records.get(name)
+        if record and version == 1:
+            record = upgrade_tree_record(root / name, record)
+        entry = record and _own(root / name, record)
         if not entry:
             raise UserError(
                 f'{Path(folder, name)} is not as a run left it, and would be lost. '
@@ -58,13 +60,6 @@ def _own(path: Path, record: dict[str, Any]) -> Entry | None:
     else:
         same = _stamp(path) == record['stamp'] or file_digest(path) == entry.sha256
     return entry if same else None
-
-
-def _upgraded(path: Path, stamp: list[int]) -> Entry | None:
-    """Format 1 has only each file's size and date."""
-    if _stamp(path) != stamp:
-        return None
-    return Entry('', os.readlink(path), True) if path.is_symlink() else Entry(file_digest(path), '')
 
 
 def _stamp(path: Path) -> list[int] | None:

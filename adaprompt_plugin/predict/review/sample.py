@@ -1,10 +1,8 @@
 """The random sample of a review, whose labels tell the accuracy."""
 
-from pathlib import Path
-
 from more_itertools import unique_everseen
 
-from ...utils.files import digest
+from ...upgrades.old_files import former_sample_order
 from ..inputs.taught import Taught
 from ..predictions import Predictions
 
@@ -18,10 +16,6 @@ def random_sample(predictions: Predictions, taught: Taught) -> list[int]:
     ordered = sorted(unique_everseen(rows, content), key=content)
     if (checked := taught.sample) != ordered[: len(checked)]:
         # A sample that an earlier release drew goes on in its own order.
-        by_name = sorted(rows, key=lambda row: _lot(Path(predictions.paths[row])))
+        by_name = former_sample_order(rows, predictions.paths)
         ordered = by_name if checked == by_name[: len(checked)] else ordered
     return ordered[: min(SAMPLE, int(predictions.done.sum()) // 5)]
-
-
-def _lot(path: Path) -> str:
-    return digest([path.resolve().parts[-2:], path.stat().st_size if path.exists() else 0])

@@ -10,7 +10,8 @@ from adaprompt_plugin.registry import BUFFERS, MODELS, STAGES
 
 FILES = {
     'lab/__init__.py': '',
-    'lab/numbers.py': 'def scale():\n    return 1.5\n\ndef unused():\n    return 2.5\n',
+    'lab/numbers.py': 'def scale():\n    return 1.5\n',
+    'lab/unused.py': 'NUMBER = 2.5\n',
     'lab/base.py': """
 from adaprompt_plugin import Method
 from .numbers import scale
@@ -102,19 +103,16 @@ def ran(outcome):
     return [line.split()[1].rstrip(',') for line in lines]
 
 
-def test_an_edit_repeats_only_the_methods_that_use_that_code(sweep):
+def test_an_edit_repeats_only_the_methods_that_use_that_module(sweep):
     assert ran(sweep()) == ['Ours', 'First', 'Second', 'Staged']
     edits = [
-        ('lab/methods.py', 'EDIT_MEANWHILE', 'OTHER', ['First']),
-        ('lab/methods.py', 'SIZE = 4', 'SIZE = 5', ['Second']),
+        ('lab/methods.py', 'SIZE = 4', 'SIZE = 5', ['First', 'Second']),
         ('lab/methods.py', 'A comment', 'Another', []),
         ('lab/methods.py', 'A docstring', 'Another', []),
-        ('lab/methods.py', 'import os', 'import os, re\n\ndef new(): pass', []),
-        ('lab/base.py', 'scale() *', 'scale() +', ['First']),
-        ('lab/numbers.py', '1.5', '1.25', ['First']),
-        ('lab/numbers.py', '2.5', '2.25', []),
-        ('lab/parts.py', '[sample]', '[]', ['Second']),
-        ('lab/parts.py', '3.5', '3.25', ['Staged']),
+        ('lab/base.py', 'scale() *', 'scale() +', ['First', 'Second']),
+        ('lab/numbers.py', '1.5', '1.25', ['First', 'Second']),
+        ('lab/parts.py', '3.5', '3.25', ['First', 'Second', 'Staged']),
+        ('lab/unused.py', '2.5', '2.25', []),
     ]
     for name, old, new, expected in edits:
         edit(name, old, new)
@@ -125,20 +123,19 @@ def test_an_edit_repeats_only_the_methods_that_use_that_code(sweep):
 
     before = Path('out/report/results.csv').read_text()
     edit('lab/numbers.py', '1.5', '-1.5')
-    assert ran(sweep()) == ['First'] and Path('out/report/results.csv').read_text() != before
+    assert ran(sweep()) == ['First', 'Second']
+    assert Path('out/report/results.csv').read_text() != before
     assert ran(sweep()) == []
     edit('lab/numbers.py', '1.5', '1.5')
     assert ran(sweep()) == [] and Path('out/report/results.csv').read_text() == before
 
 
-def test_results_of_a_release_that_knew_no_code_are_kept_until_the_next_edit(sweep):
-    sweep('--methods', 'First')
-    (claim,) = Path('out/units').glob('*/code.json')
-    claim.unlink()
-    outcome = sweep('--methods', 'First')
-    assert ran(outcome) == [] and '--rerun' in outcome.out
-    edit('lab/numbers.py', '1.5', '1.25')
-    assert ran(sweep('--methods', 'First')) == ['First']
+def test_a_component_that_is_built_by_its_name_counts_without_an_import(sweep):
+    edit('lab/methods.py', 'from . import parts\n', '')
+    Path('lab/__init__.py').write_text('from . import parts\n')
+    assert ran(sweep('--methods', 'Second')) == ['Second']
+    edit('lab/parts.py', '[sample]', '[]')
+    assert 'The code of Second has changed' in sweep('--methods', 'Second', '--dry-run').out
 
 
 def test_code_that_is_edited_during_the_sweep_does_not_pass_for_the_old(sweep, monkeypatch):

@@ -41,7 +41,7 @@ def test_the_paper_draws_every_table_and_figure(adaprompt, yardstick, tmp_path):
     for number in (1, 2, 4, 5, 6):
         (pdf,) = report.glob(f'figure{number}*.pdf')
         assert pdf.read_bytes().startswith(b'%PDF') and pdf.with_suffix('.png').exists()
-    assert 'Stored features' not in (report / 'table6-1.md').read_text()
+    assert 'feature cache' not in (report / 'table6-1.md').read_text()
     with opened(report / 'index.html') as page:
         assert page.locator('section').count() == 11
         assert [width > 0 for width in picture_widths(page)] == [True] * 5
