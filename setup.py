@@ -56,6 +56,7 @@ setup(
         'scipy>=1.13',
         'submitit>=1.5.1',
         'tabulate>=0.9',
+        'tifffile>=2024.2.12',
         'timm>=1.0.17',
         'tqdm>=4.66',
         'urllib3>=2.0.7',

@@ -46,7 +46,7 @@ def _version() -> str:
 
 
 def _import_plugin() -> None:
-    """Imports leave no garbage, yet the collector would go through their objects many times."""
+    """Import the plugin with the garbage collector off, since it only slows imports down."""
     if 'adaprompt_plugin' not in sys.modules:
         gc.disable()
         importlib.import_module('adaprompt_plugin')

@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--methods', nargs='+', default=['adaprompt'], metavar='NAME', help='such as tda')
     add('--classes', nargs='+', type=int, default=[10, 100, 200, 1000], metavar='COUNT')
     add('--rounds', type=int, default=5)
-    add('--batches', type=int, help='in each round (default: 1 on a CPU, 50 on a GPU)')
-    add('--photos', type=int, default=512, metavar='COUNT', help='in the folder of that part')
+    add('--batches', type=int, help='batches in each round (default: 1 on a CPU, 50 on a GPU)')
+    add('--photos', type=int, default=512, metavar='COUNT', help='JPEGs in the part photos')
 
 
 def run(args: argparse.Namespace) -> None:

@@ -35,7 +35,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add('--corruptions', nargs='+', metavar='NAME', help='only these corruptions')
     add('--domains', nargs='+', metavar='NAME', help='only these folders of domain_folders')
     add('--severity', type=int, help='from 1 to 5')
-    add('--limit', type=int, help='the most images of each domain')
+    add('--limit', type=int, help='use at most this many images of each domain')
     add('--batch-size', type=int)
     add('--yes', action='store_true', default=None, help='download above 5 GB without asking')
 
@@ -47,7 +47,7 @@ def add_experiment_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run_options(args: argparse.Namespace) -> dict[str, Any]:
-    """What was given of the model and data groups, as arguments of `load_config`."""
+    """The model and data flags that were given, as arguments of `load_config`."""
     names = ['backbone', 'pretrained', 'prompts', 'amp', 'fast']
     names += ['data_root', 'corruptions', 'domains', 'severity', 'limit', 'batch_size']
     options = {name: getattr(args, name) for name in names}

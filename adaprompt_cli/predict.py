@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--class-folders', action='store_true', help="names and labels from the images' folders")
     add('--labels', metavar='FILE', help='score against a .csv with the columns path and label')
     add = group.add_argument
-    add('--teach', metavar='FILE', help='learn from such a .csv, as the review page saves it')
+    add('--teach', metavar='FILE', help='learn from a .csv of labels, as the review page saves it')
     add('--reject', action='store_true', help='mark the images that belong to no class')
 
     add = parser.add_argument_group('output').add_argument
@@ -39,11 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--zero-shot', action='store_true', help="write plain CLIP's label beside the adapted one")
     add('--review', metavar='FILE', help='an .html page on which to confirm and correct labels')
     add('--sort-into', metavar='FOLDER', help='a folder for each class, with links to its images')
-    add('--copy', action='store_true', help='with --sort-into, copies in the place of links')
+    add('--copy', action='store_true', help='with --sort-into, make copies instead of links')
     add('--label-studio', metavar='FILE', help='pre-annotations for Label Studio, as .json')
     add('--show-dir', metavar='FOLDER', help='draw each image with its prediction')
     add('--report', metavar='FILE', help="the summary's figures, as JSON")
-    add('--save-state', metavar='FILE', help='what was learnt, to go on from')
+    add('--save-state', metavar='FILE', help='save what was learnt, for --load-state')
     add('--export', metavar='FILE', help='the adapted classifier, as .onnx or .safetensors')
 
     group = parser.add_argument_group('adapting')
@@ -60,12 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='TEXT',
         help='such as "a blurry photo of a {}."',
     )
-    add('--load-state', metavar='FILE', help='go on from this, with its classes and backbone')
+    add('--load-state', metavar='FILE', help='resume this state, with its classes and backbone')
     add('--keep-order', action='store_true', help='adapt in the order given, without shuffling')
-    add('--seed', type=int, help='of the shuffled order (default: 0)')
-    add('--batch-size', type=int, help='(default: 64)')
+    add('--seed', type=int, help='the seed of the shuffled order (default: 0)')
+    add('--batch-size', type=int, help='images per batch (default: 64)')
     add('--device', help='such as cpu or cuda:1 (default: a GPU if there is one)')
-    add('--no-store', action='store_true', help='neither store features nor use stored ones')
+    add('--no-store', action='store_true', help='neither read nor write the feature cache')
     add('--workers', type=int, help='processes that decode (default: 0 on a CPU, to 12 on a GPU)')
     add = group.add_mutually_exclusive_group().add_argument
     add('--second-pass', action='store_true', help='predict everything with the final prompts')

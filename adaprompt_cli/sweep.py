@@ -13,8 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add('--methods', nargs='+', metavar='NAME', help='only these, as the experiment names them')
     add('--rerun', nargs='+', metavar='NAME', help="discard these methods' results, and run them")
-    add('--seeds', nargs='+', type=int, metavar='SEED', help="in the place of the experiment's")
-    add('--work-dir', help='for the runs and the report (default: work_dirs/<experiment name>)')
+    add('--seeds', nargs='+', type=int, metavar='SEED', help="override the experiment's seeds")
+    add(
+        '--work-dir',
+        help='the folder for the runs and the report (default: work_dirs/<experiment name>)',
+    )
     add('--dry-run', action='store_true', help='count the work, and change nothing')
     add('--workers', type=int, help='processes on this machine (default: one a GPU, or one)')
     add = parser.add_argument_group('Slurm').add_argument
@@ -22,11 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--partition')
     add('--account')
     add('--qos')
-    add('--gpus', type=int, help='for each task; 0 on a cluster without them (default: 1)')
-    add('--cpus', type=int, help='for each task (default: 4 with a GPU)')
-    add('--time', help="for each task, in sbatch's format (default: 4:00:00)")
-    add('--mem', help='for each task, such as 32G')
-    add('--setup', action='append', metavar='LINE', help='shell that a task runs first; repeatable')
+    add('--gpus', type=int, help='GPUs for each task; 0 on a cluster without them (default: 1)')
+    add('--cpus', type=int, help='CPUs for each task (default: 4 with a GPU)')
+    add('--time', help="the time limit of a task, in sbatch's format (default: 4:00:00)")
+    add('--mem', help='memory for each task, such as 32G')
+    add(
+        '--setup',
+        action='append',
+        metavar='LINE',
+        help='shell code to run before a task; repeatable',
+    )
     add('--array-limit', type=int, help='the most tasks to submit (default: 1000)')
     add('--at-once', type=int, help='the most tasks that run at a time (default: 32)')
     add('--no-wait', action='store_true', help='return once it is submitted')

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Measures the tables of docs/review.md and docs/auto.md. The latter explains the arguments."""
+"""Measures the tables of docs/measurements/real_images.md, which explains the arguments."""
 
 import argparse
 import functools
@@ -27,7 +27,7 @@ from adaprompt_plugin.registry import MODELS
 from adaprompt_plugin.utils.devices import peak_memory
 
 BACKBONES = dict(b32='ViT-B-32-quickgelu', b16='ViT-B-16-quickgelu', rn50='RN50-quickgelu')
-IMAGES = dict(b16=700, rn50=800)  # Of each set, for the backbones whose features are not given.
+IMAGES = dict(b16=700, rn50=800)  # Images per set, for backbones without given features.
 SETS = 'eurosat', 'dtd_72px', 'caltech101', 'pacs_sketch'
 DOMAINS = 'pacs_art_painting', 'pacs_photo'
 CORRUPTIONS = 'gaussian_noise', 'motion_blur', 'fog', 'contrast', 'jpeg_compression'
@@ -112,7 +112,7 @@ class Bench:
         cfg = read_config(method, '_base_/methods').model
         model = MODELS.build(dict(cfg, backbone=self.backbone, **options))
         if method == 'auto' and options.get('broad_templates', True):  # To encode each text once.
-            model.contest = self._contests.setdefault(classes, model.contest)
+            model.selector = self._contests.setdefault(classes, model.selector)
         model.set_classes(classes)
         return model
 
@@ -205,21 +205,21 @@ def after_one_class(bench: Bench) -> None:
 
 
 def teaching(bench: Bench) -> None:
-    """Accuracy on the images that were not taught. A dose is max(20, 2 x classes) labels."""
+    """Accuracy on the untaught images. The label budget is max(20, 2 x classes)."""
     records = []
     for name in SETS:
         features, labels, classes = bench.images(name)
-        model, dose = bench.model('auto', classes), max(20, 2 * len(classes))
-        suggested = model.suggest(features, 4 * dose).numpy()
+        model, budget = bench.model('auto', classes), max(20, 2 * len(classes))
+        suggested = model.suggest(features, 4 * budget).numpy()
         trials = [('None', suggested[:0], 0)]
-        trials += [(f'Suggested x{n}', suggested[: int(n * dose)], 0) for n in (0.5, 1, 2, 4)]
+        trials += [(f'Suggested x{n}', suggested[: int(n * budget)], 0) for n in (0.5, 1, 2, 4)]
         for generator in map(np.random.default_rng, range(3)):
             drawn = generator.permutation(len(labels))
-            trials += [(f'Random x{n}', drawn[: n * dose], 0) for n in (1, 4)]
-            slips = generator.integers(1, len(classes), dose) * (
-                generator.permutation(dose) < dose / 10
+            trials += [(f'Random x{n}', drawn[: n * budget], 0) for n in (1, 4)]
+            mistakes = generator.integers(1, len(classes), budget) * (
+                generator.permutation(budget) < budget / 10
             )
-            trials.append(('Suggested x1, a tenth wrong', suggested[:dose], slips))  # type: ignore[arg-type]
+            trials.append(('Suggested x1, a tenth wrong', suggested[:budget], mistakes))  # type: ignore[arg-type]
         for trial, rows, wrong in trials:
             model.reset()
             model.teach(features[rows], (labels[rows] + wrong) % len(classes))
@@ -229,7 +229,7 @@ def teaching(bench: Bench) -> None:
 
 
 def rejecting(bench: Bench) -> None:
-    """With a third of the classes left off the list, for five seeds, and then with none."""
+    """Measure rejection with a third of the classes unlisted (five seeds), and with none."""
     records = []
     for name in SETS:
         features, labels, classes = bench.images(name)
@@ -248,7 +248,7 @@ def rejecting(bench: Bench) -> None:
             if len(others):
                 found |= {
                     'AUROC': others[:, None] < own,
-                    'Strangers rejected': others < outliers.THRESHOLD,
+                    'Outliers rejected': others < outliers.THRESHOLD,
                 }
             records += [(figure, name, 100 * hits.mean()) for figure, hits in found.items()]
     _by_set(records, ['percent'])

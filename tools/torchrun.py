@@ -22,7 +22,7 @@ def main() -> int:
         return 128 + stopped.sigval
     except ChildFailedError as failed:
         rank, failure = failed.get_first_failure()
-        if failure.exitcode > 0:  # The rank has said why.
+        if failure.exitcode > 0:  # The rank has printed its own error.
             return failure.exitcode
         print(f'error: Rank {rank} was killed by {failure.signal_name()}.', file=sys.stderr)
         return 128 - failure.exitcode

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Measures the tables of docs/auto_tower.md. A run goes on from the streams in its cache."""
+"""Measures AutoTower's tables in docs/measurements/. A stopped run resumes from its cache."""
 
 import argparse
 import functools
@@ -31,7 +31,7 @@ BACKBONES = dict(b32='ViT-B-32-quickgelu', b16='ViT-B-16-quickgelu', rn50='RN50-
 DESIGN = 'gaussian_noise', 'impulse_noise', 'motion_blur', 'fog', 'jpeg_compression'
 SETS = 'eurosat', 'dtd_72px', 'caltech101', 'pacs_sketch'
 BATCH = 64
-ZERO_SHOT_EVERY = 4  # It does the same work on each batch, so a few tell its time.
+ZERO_SHOT_EVERY = 4  # Zero-shot does the same work on each batch, so we time only a few.
 METHODS: dict[str, tuple[str, dict[str, Any]]] = dict(
     zeroshot=('zeroshot', {}),
     auto=('auto', {}),
@@ -45,7 +45,7 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = dict(
 
 class Stream(NamedTuple):
     source: str  # cifar10, cifar100 or a real set
-    shift: str = 'clean'  # A corruption, 'continual' for all in turn, or one of `SPOILERS`.
+    shift: str = 'clean'  # A corruption, 'continual' for all in turn, or one of `DEGRADATIONS`.
     order: str = 'shuffled'  # Or sorted, three or one, of its classes.
 
 
@@ -59,7 +59,7 @@ def recode(image: Image.Image, _seed: int) -> Image.Image:
     return Image.open(file)
 
 
-SPOILERS: dict[str, Callable[[Image.Image, int], Image.Image]] = dict(
+DEGRADATIONS: dict[str, Callable[[Image.Image, int], Image.Image]] = dict(
     noise=add_noise,
     blur=lambda image, _: image.filter(ImageFilter.GaussianBlur(min(image.size) / 64)),
     jpeg=recode,
@@ -152,8 +152,8 @@ class Bench:
         rows = rows[labels[rows].argsort(kind='stable')] if stream.order == 'sorted' else rows
         if not cifar:
             images = [Image.open(self.args.real / p).convert('RGB') for p in file['paths'][rows]]
-            spoil = SPOILERS.get(stream.shift, lambda image, _: image)
-            return list(map(spoil, images, rows)), labels[rows], classes
+            degrade = DEGRADATIONS.get(stream.shift, lambda image, _: image)
+            return list(map(degrade, images, rows)), labels[rows], classes
         parts = [clean := file['images'][rows]]
         if stream.shift != 'clean':
             shifts = BENCHMARK if stream.shift == 'continual' else [stream.shift]
@@ -174,7 +174,7 @@ TABLES = dict(
         ],
         OURS,
     ),
-    photos=([Stream('caltech101', shift) for shift in SPOILERS], OURS),
+    photos=([Stream('caltech101', shift) for shift in DEGRADATIONS], OURS),
     continual=([Stream('cifar10', 'continual')], OURS),
     time=([Stream('cifar10', 'gaussian_noise')], ['auto_tower', 'cheapest']),
 )

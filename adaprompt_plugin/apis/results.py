@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from mmpretrain.structures import DataSample
 
-from ..images.decoding import Source
+from ..images.sources import Source
 from ..streams.reader import Unreadable
 
 

@@ -1,16 +1,13 @@
 """What every backbone does, whichever library its towers come from."""
 
-import hashlib
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import open_clip
 import torch
-import torch.nn.functional as F
 from mmengine.utils import to_2tuple
 from PIL import Image
 from torch import Tensor, nn
@@ -20,13 +17,21 @@ from ..utils.devices import cpu_has_bfloat16, exact_float32, keep_freed_memory
 from ..utils.errors import UserError, memory_bounded_by, require_count, require_finite
 from ..utils.files import digest
 from ..utils.log import warn
-from .blocks import Encoder, has_hooks, norm_parameters
-from .description import OURS, Indescribable, describe, package_of, require_stock_code
-from .fast.towers import CHECKED_IMAGES, REVISION, FastTower, first_faithful, half_precision
+from .blocks import Encoder, has_hooks, norm_parameters, unit_features
+from .description import (
+    OURS,
+    Indescribable,
+    describe,
+    package_of,
+    require_stock_code,
+    weights_fingerprint,
+)
+from .fast.towers import CHECKED_IMAGES, REVISION, FastTower, first_accurate, half_precision
+from .split import Split
 from .text.tower import TextTower
 from .threads import side_by_side
 
-CPU_CHUNK_PIXELS = 8 * 224 * 224  # More than this falls out of the cache and runs slower.
+CPU_CHUNK_PIXELS = 8 * 224 * 224  # A larger chunk does not fit the CPU cache, and runs slower.
 
 
 class Backbone(nn.Module):
@@ -36,11 +41,11 @@ class Backbone(nn.Module):
     and `split`.
 
     Args:
-        chunk_size: Images through the image tower at once. By default the whole batch on a GPU,
-            and on a CPU a few, or a few for each thread.
+        chunk_size: How many images go through the image tower at once. The default is the whole
+            batch on a GPU, and a few images on a CPU.
     """
 
-    fast_sample_size = CHECKED_IMAGES  # The first images, which decide on the tower of `--fast`.
+    fast_sample_size = CHECKED_IMAGES  # How many images are used to choose the `--fast` tower.
     out_indices = (0,)  # mmpretrain's vis_tsne.py reads this.
 
     def __init__(self, chunk_size: int | None = None) -> None:
@@ -71,12 +76,12 @@ class Backbone(nn.Module):
             preprocess_cfg: `size`, `mean`, `std`, and any other field of open_clip's PreprocessCfg.
             name, pretrained: What results and saved state call the model.
             architecture: Plain values for whatever else the features depend on, besides the
-                weights. By default the image tower as it prints.
+                weights. The default is the printed form of the image tower.
         """
         self.clip = clip.requires_grad_(False).eval()
         self.text = TextTower(clip, tokenizer)
         self.dim: int = clip.encode_text(self.text.tokenize(['']).to(self.device)).shape[-1]
-        self.identity = dict(name=name, pretrained=pretrained, **_fingerprint(clip))
+        self.identity = dict(name=name, pretrained=pretrained, **weights_fingerprint(clip))
         self._architecture = architecture or str(clip.visual)
         self.random_weights = random_weights
         if random_weights:
@@ -92,7 +97,7 @@ class Backbone(nn.Module):
         """Features (batch, dim) of normalised images (batch, 3, height, width)."""
         return self.clip.visual(images)
 
-    def split(self, blocks: int) -> 'Split':
+    def split(self, blocks: int) -> Split:
         """The image tower, cut before its last `blocks` blocks."""
         raise UserError(
             f'The image tower of {self.identity["name"]} ({type(self.clip.visual).__name__}) '
@@ -100,11 +105,11 @@ class Backbone(nn.Module):
         )
 
     def costs_by_side(self) -> dict[int, float]:
-        """The widths that `encode` takes, its own first, with their share of its work."""
+        """The image widths that `encode` accepts, native first, each with its relative cost."""
         return {to_2tuple(self.preprocess_cfg['size'])[1]: 1.0}
 
     def fast_towers(self) -> Iterator[FastTower]:
-        """What may stand in for `encode` on this device, the quickest first."""
+        """The faster replacements for `encode` on this device, fastest first."""
         return half_precision(self.encode, self.device, self._half_type())
 
     # What the rest of the plugin calls.
@@ -123,8 +128,8 @@ class Backbone(nn.Module):
         return features.unflatten(0, pixels.shape[:-3])
 
     def features(self, pixels: Tensor) -> Tensor:
-        """As `forward`, at unit length."""
-        return _unit(self(pixels))
+        """The features of `forward`, normalised to unit length."""
+        return unit_features(self(pixels))
 
     def norm_parameters(self) -> list[nn.Parameter]:
         """The scale and shift of every normalisation layer in the image tower."""
@@ -170,7 +175,7 @@ class Backbone(nn.Module):
 
     @property
     def speed_settings(self) -> dict[str, str]:
-        """What a record says of `--fast`, if it was asked for."""
+        """The record's entry for `--fast`. It is empty if `--fast` is off."""
         tower = self.fast_tower.name if self.fast_tower else 'the plain tower'
         return dict(fast=tower) if self.fast else {}
 
@@ -180,18 +185,18 @@ class Backbone(nn.Module):
         return _geometry(self.preprocess_cfg)
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """uint8 RGB to the image tower's input. Floats are taken to be that already."""
+        """Normalise uint8 RGB for the image tower. Floats are assumed to be normalised."""
         pixels = pixels.to(self.device, non_blocking=True)
         if pixels.is_floating_point():
             return pixels.float()
         return pixels.float().div(255).sub_(self.mean).div_(self.std)  # type: ignore[arg-type]
 
     def feature_key(self) -> str:
-        """A name for everything but the image that its features depend on.
+        """A cache key for everything that a feature depends on, apart from the image.
 
-        Where there is an `obstacle_to_storing`, the name is new every time.
+        If there is an `obstacle_to_caching`, the key is different on every call.
         """
-        if self.obstacle_to_storing() or not (now := self._description()):
+        if self.obstacle_to_caching() or not (now := self._description()):
             return uuid.uuid4().hex
         libraries = [open_clip.__version__, Image.__version__]
         numerics = [self.precision, self.device.type, *self.speed_settings.values()]
@@ -204,15 +209,15 @@ class Backbone(nn.Module):
             facts.append([type(self).__qualname__, now, copied])
         return digest(facts)
 
-    def obstacle_to_storing(self) -> str | None:
-        """Why no name can stand for this backbone's features, if none can."""
+    def obstacle_to_caching(self) -> str | None:
+        """Why this backbone's features cannot be cached, or None if they can."""
         try:
             require_stock_code(self, but='fit')
             require_stock_code(self.clip)
             describe(self.clip.visual, tensors=False)
         except Indescribable as reason:
             return str(reason)
-        # `fit` is cached on the instance, where a replacement would be too.
+        # `fit` is a cached property, so a user's replacement looks like our own cached value.
         stock = type(self).fit is Backbone.fit and type(self.fit) is Compose
         if not stock or _printed(self.fit) != _printed(_geometry(self.preprocess_cfg)):
             return f'{type(self).__name__} has its own fit'
@@ -246,7 +251,7 @@ class Backbone(nn.Module):
         if obstacle := self._obstacle_to_fast():
             warn(f'--fast keeps the image tower in {self.precision}, since {obstacle}.')
         else:
-            self.fast_tower = first_faithful(self.fast_towers(), self.encode, images)
+            self.fast_tower = first_accurate(self.fast_towers(), self.encode, images)
             self._as_accelerated = self._description()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -280,49 +285,6 @@ class Backbone(nn.Module):
         return torch.cat(parts).float()
 
 
-@dataclass(eq=False, repr=False)
-class Split:
-    """An image tower as a frozen front and a tail to tune.
-
-    It is no Module, so that a method which holds it does not list the weights twice. The two
-    encoders are methods or partials, since a deep copy would share a closure with the original.
-    """
-
-    backbone: Backbone
-    encode_front: Encoder
-    encode_tail: Encoder
-    tail_parameters: Sequence[nn.Parameter]
-
-    @torch.no_grad()
-    def front(self, pixels: Tensor) -> Tensor:
-        """The float32 activations that enter the tail, of `pixels` (batch, 3, height, width)."""
-        return self.backbone._in_chunks(
-            lambda part: self.encode_front(self.backbone.normalize(part)), pixels, pixels.shape[-2:]
-        )
-
-    def tail(self, activations: Tensor) -> Tensor:
-        """Unit features, with gradients for whichever of `parameters` are unfrozen."""
-        size = to_2tuple(self.backbone.preprocess_cfg['size'])
-        activations = activations.to(self.backbone.device)
-        return _unit(self.backbone._in_chunks(self.encode_tail, activations, size))
-
-    def parameters(self) -> list[nn.Parameter]:
-        return list(self.tail_parameters)
-
-    def norm_parameters(self) -> list[nn.Parameter]:
-        in_tail = set(self.tail_parameters)
-        return [parameter for parameter in self.backbone.norm_parameters() if parameter in in_tail]
-
-
-def cut(layers: Iterable[nn.Module], blocks: int) -> tuple[nn.Sequential, nn.Sequential]:
-    """`layers` but for the last `blocks`, and those."""
-    layers = list(layers)
-    require_count('blocks', blocks, least=0)
-    if (place := len(layers) - blocks) < 0:
-        raise UserError(f'The image tower has {len(layers)} blocks, not {blocks}. Tune fewer.')
-    return nn.Sequential(*layers[:place]), nn.Sequential(*layers[place:])
-
-
 def _geometry(preprocess_cfg: Mapping[str, Any]) -> Compose:
     cfg = open_clip.transform.PreprocessCfg(**preprocess_cfg)
     *steps, _to_tensor, _normalize = open_clip.transform.image_transform_v2(cfg, False).transforms
@@ -331,19 +293,3 @@ def _geometry(preprocess_cfg: Mapping[str, Any]) -> Compose:
 
 def _printed(value: object) -> str:
     return re.sub(r' at 0x\w+', '', repr(value))
-
-
-def _unit(features: Tensor) -> Tensor:
-    features = F.normalize(features, dim=-1)
-    require_finite(features)  # Finite pixels may overflow on the way.
-    return features
-
-
-def _fingerprint(clip: nn.Module) -> dict[str, Any]:
-    """What tells these weights from any others, wherever their files lie."""
-    checksum = hashlib.sha256()
-    for key, tensor in sorted(clip.state_dict().items()):
-        checksum.update(key.encode())
-        checksum.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
-    quick_gelu = any(type(layer).__name__ == 'QuickGELU' for layer in clip.modules())
-    return dict(sha256=checksum.hexdigest(), activation='QuickGELU' if quick_gelu else 'GELU')

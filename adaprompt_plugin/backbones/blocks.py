@@ -1,4 +1,4 @@
-"""open_clip's transformer blocks, less the work that no feature depends on."""
+"""open_clip's transformer blocks, without the computations that no feature depends on."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from open_clip.transformer import QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from ..utils.errors import require_finite
+
 QUICK_GELU_SLOPE = 1.702
 # open_clip 3 has the first of each pair.
 ATTENTIONS = nn.MultiheadAttention, open_clip.transformer.Attention
@@ -24,7 +26,7 @@ Encoder = Callable[[Tensor], Tensor]
 
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    """A hook expects open_clip's own tensors, so our shortcuts must be left out where one is."""
+    """Whether any module has a hook. Hooks expect open_clip's tensors, so they bar shortcuts."""
     return any(
         m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
         for m in modules
@@ -38,7 +40,7 @@ def norm_parameters(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
 
 
 def is_standard(block: Any) -> bool:
-    """If not, as when an adapter has replaced a layer, the weights do not tell what it computes."""
+    """Whether the block is unmodified, so that we can compute its output from its weights."""
     if type(block) is not ResidualAttentionBlock or type(attn := block.attn) not in ATTENTIONS:
         return False
     linears = attn.out_proj, block.mlp.c_fc, block.mlp.c_proj
@@ -52,7 +54,7 @@ def is_standard(block: Any) -> bool:
 
 @dataclass(eq=False)
 class Block:
-    """A standard block in steps, between which tokens may be moved, merged or left out."""
+    """A standard block as separate steps, between which tokens may be merged or dropped."""
 
     module: Any
     qkv: Layer
@@ -93,10 +95,10 @@ def outputs(blocks: Any, x: Tensor) -> Tensor:
 
 
 def first_outputs(blocks: Any, x: Tensor, bias: Tensor | float = 0) -> Tensor:
-    """The output of `blocks` at each row's first token, which alone asks in the last attention.
+    """The output of `blocks` at each row's first token, the only query of the last attention.
 
-    So that block's keys and values are never made: their weights act on the one query and on the
-    one answer instead. `bias` is added to its scores.
+    The last block never computes keys or values. We apply their weights to the single query and to
+    the attention's output instead. `bias` is added to that block's attention scores.
     """
     if not len(blocks) or not is_standard(last := blocks[-1]):
         return outputs(blocks, x)[:, 0]
@@ -122,3 +124,9 @@ def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
 
 def projected(vit: Any, pooled: Tensor) -> Tensor:
     return pooled if vit.proj is None else pooled @ vit.proj
+
+
+def unit_features(features: Tensor) -> Tensor:
+    features = F.normalize(features, dim=-1)
+    require_finite(features)  # Finite pixels may overflow on the way.
+    return features

@@ -1,6 +1,7 @@
-"""What a tower computes, as plain values, so that its stored features can go by a name."""
+"""Hashes of what a tower computes, which go into the key of its cached features."""
 
 import enum
+import hashlib
 import zlib
 from collections.abc import Mapping
 from functools import partial
@@ -15,12 +16,12 @@ from ..utils.files import digest
 OURS = __name__.partition('.')[0]
 LIBRARIES = {OURS, 'torch', 'torchvision', 'timm', 'open_clip', 'mmengine', 'mmcv', 'mmpretrain'}
 PLAIN = (bool, int, float, str, type(None), enum.Enum, np.generic, torch.dtype)
-# What a subclass does in these shows in its tower, or has no bearing on the features.
+# Overriding these is safe: the effect shows in the tower, or does not reach the features.
 HARMLESS_OVERRIDES = {'__init__', 'split'}
 
 
 class Indescribable(Exception):
-    """A user's code takes part. It may read anything, such as its options, globals or files."""
+    """The tower runs a user's code, whose result may depend on things that we cannot hash."""
 
 
 def package_of(thing: Any) -> str:
@@ -32,14 +33,14 @@ def describe(tower: nn.Module, tensors: bool = True) -> str:
     layers = {}
     for path, layer in tower.named_modules(remove_duplicate=False):
         require_stock_code(layer)
-        # Children have their own turn, and hooks on state dicts take no part in a forward pass.
+        # Children are visited separately, and state dict hooks do not affect a forward pass.
         own = {k: v for k, v in vars(layer).items() if k != '_modules' and 'state_dict' not in k}
         layers[path] = [type(layer).__qualname__, _plain(own, tensors)]
     return digest(list(layers.items()))
 
 
 def require_stock_code(module: nn.Module, but: str = '') -> None:
-    """No subclass of a user's, nor the instance itself, may replace a library's method."""
+    """Raise Indescribable if a user's subclass, or the instance, replaces a library method."""
     classes = type(module).__mro__[:-1]
     stock = [cls for cls in classes if package_of(cls) in LIBRARIES]
     for owner in (module, *(cls for cls in classes if cls not in stock)):
@@ -72,3 +73,13 @@ def _plain(value: Any, tensors: bool) -> Any:
     if package_of(value) in LIBRARIES and '<' not in name:  # Closures and lambdas are '<...>'.
         return f'{value.__module__}.{name}'
     raise Indescribable(f'the image tower holds a {type(value).__name__}')
+
+
+def weights_fingerprint(clip: nn.Module) -> dict[str, Any]:
+    """A checksum of the weights and their activation, independent of the file's location."""
+    checksum = hashlib.sha256()
+    for key, tensor in sorted(clip.state_dict().items()):
+        checksum.update(key.encode())
+        checksum.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
+    quick_gelu = any(type(layer).__name__ == 'QuickGELU' for layer in clip.modules())
+    return dict(sha256=checksum.hexdigest(), activation='QuickGELU' if quick_gelu else 'GELU')

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ..registry import MODELS
 from ..utils.errors import UserError, first_line
-from .base import Backbone, Split, cut
+from .base import Backbone
 from .loading.weights import Weights
 from .open_clip import reads_class_token
+from .split import Split, cut
 
 RENAMED = {  # Parts of open_clip's names for the weights, and mmpretrain's.
     'conv1': 'patch_embed.projection',
@@ -31,7 +32,7 @@ RENAMED = {  # Parts of open_clip's names for the weights, and mmpretrain's.
 
 @MODELS.register_module()
 class MMPretrainViT(Backbone):
-    """mmpretrain's ViT in the place of an open_clip model's, and of the same shape.
+    """Replaces an open_clip model's image tower by mmpretrain's ViT of the same shape.
 
     Args:
         name, pretrained: The open_clip model, which gives the text tower and the preprocessing.
@@ -57,7 +58,7 @@ class MMPretrainViT(Backbone):
             if checkpoint:  # A classifier has no projection, so open_clip's stays.
                 weights = dict(proj=weights['proj']) | _read(checkpoint)
             clip.visual.load_state_dict(weights)
-        except Exception as error:  # What torch raises depends on where the file goes wrong.
+        except Exception as error:  # torch raises different errors for different damage.
             raise UserError(
                 f"Cannot load {checkpoint or name} into mmpretrain's ViT ({first_line(error)}). "
                 f'Give a checkpoint that holds only tensors, of a plain ViT shaped as {name}.'

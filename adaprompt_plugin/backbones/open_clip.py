@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from ..registry import MODELS
 from ..utils.errors import UserError
-from .base import Backbone, Split, cut
+from .base import Backbone
 from .blocks import first_outputs, has_hooks, is_standard, outputs, projected
 from .fast.towers import FastTower, on_quick_layers
 from .loading.weights import Weights
+from .split import Split, cut
 
 
 @MODELS.register_module()
@@ -52,7 +53,7 @@ class OpenCLIP(Backbone):
         tower = self.clip.visual
         if (side := images.shape[-1]) in list(self.costs_by_side())[1:]:
             return _encode_smaller(tower, images, side)
-        if self._takes_own_pass():
+        if self._uses_shortcut():
             return _vit_tail(tower, tower.transformer.resblocks, tower._embeds(images))
         return self.clip.encode_image(images)
 
@@ -87,12 +88,12 @@ class OpenCLIP(Backbone):
             return Split(self, partial(_resnet_front, tower, front), tail, [*tail.parameters()])
         return super().split(blocks)
 
-    def _takes_own_pass(self) -> bool:
+    def _uses_shortcut(self) -> bool:
         return type(self.clip) in (CLIP, CustomTextCLIP) and _has_shortcut(self.clip.visual)
 
     def _is_thread_safe(self) -> bool:
-        """Where no code of a user's runs."""
-        plain = type(self) is OpenCLIP and self._takes_own_pass()
+        """The tower is thread-safe if it runs no code of a user's."""
+        plain = type(self) is OpenCLIP and self._uses_shortcut()
         return plain and all(map(is_standard, self.clip.visual.transformer.resblocks))
 
 
@@ -109,7 +110,7 @@ def _stride(tower: Any) -> int:
 
 
 def _encode_smaller(tower: Any, images: Tensor, side: int) -> Tensor:
-    """With the positional embeddings resampled to the smaller grid."""
+    """Encode smaller images, by resampling the positional embeddings to their grid."""
     name = 'positional_embedding'
     name = name if type(tower) is VisionTransformer else f'attnpool.{name}'
     first, grid = (positions := tower.get_parameter(name))[:1], positions[1:].T

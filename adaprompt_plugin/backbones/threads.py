@@ -1,4 +1,4 @@
-"""Chunks of images side by side on a CPU. Threads that share a chunk wait after every layer."""
+"""Encoding chunks in parallel on a CPU. Threads that share a chunk sync after every layer."""
 
 import math
 import threading
@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def side_by_side(encode: Callable[[Tensor], Tensor], chunks: Sequence[Tensor]) -> list[Tensor]:
-    """`encode` of each chunk, without gradients, on teams of torch's threads with equal work."""
+    """Encode the chunks without gradients, dividing torch's threads into equal teams."""
     threads = torch.get_num_threads()
     teams = math.gcd(threads, len(chunks)) if len(chunks[0]) == len(chunks[-1]) else 1
-    # A program that calls from threads of its own shares out the cores itself.
+    # A program that calls us from its own threads manages the cores itself.
     in_main = (main := threading.main_thread()) is threading.current_thread() and main.is_alive()
     if teams == 1 or not in_main or _is_observed():
         return list(map(encode, chunks))
@@ -28,11 +28,11 @@ def side_by_side(encode: Callable[[Tensor], Tensor], chunks: Sequence[Tensor]) -
         with ThreadPoolExecutor(teams, initializer=start_team) as pool:
             return list(pool.map(encode, chunks))
     finally:
-        torch.set_num_threads(threads)  # The teams have also set it for threads yet to come.
+        torch.set_num_threads(threads)  # The teams also changed the default for new threads.
 
 
 def _is_observed() -> bool:
-    """By something that follows, or expects, only the thread that started it."""
+    """Whether a tracer, profiler, mode or global hook is active. These expect one thread."""
     return bool(
         torch.jit.is_tracing()
         or torch.autograd._profiler_enabled()

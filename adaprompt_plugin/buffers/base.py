@@ -17,7 +17,7 @@ class Sample(NamedTuple):
 
 
 class Buffer:
-    """Holds up to `capacity` samples, oldest first. A subclass's `offer` decides which."""
+    """Holds up to `capacity` samples, oldest first. A subclass's `offer` decides which to keep."""
 
     def __init__(self, capacity: int = 64, seed: int = 1) -> None:
         require_count('capacity', capacity)

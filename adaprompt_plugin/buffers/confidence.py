@@ -15,7 +15,7 @@ class ConfidenceBuffer(Buffer):
         capacity: How many samples it holds.
         threshold: A sample must be more confident than this.
         replace_ties: Whether a sample of a majority class displaces one that is just as confident.
-        seed: Of the draw among majority classes.
+        seed: The seed of the draw among majority classes.
     """
 
     def __init__(
@@ -46,6 +46,6 @@ class ConfidenceBuffer(Buffer):
         self.samples.append(sample)
 
     def _weakest(self, label: int) -> int:
-        """The place of the least confident sample of a class; among equals, the oldest."""
+        """The index of a class's least confident sample. A tie goes to the oldest."""
         members = (i for i, kept in enumerate(self.samples) if kept.label == label)
         return min(members, key=lambda i: self.samples[i].confidence)

@@ -1,4 +1,4 @@
-"""What a method tells of the samples that it keeps, so that others can score their labels."""
+"""The samples that a method keeps, so that the purity of their labels can be measured."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,13 +8,13 @@ from torch import Tensor
 
 
 class Held(NamedTuple):
-    """Samples exactly as the method got them, by which they are known again, and their labels."""
+    """Samples and their pseudo-labels. The samples are unchanged, so they can be identified."""
 
     samples: Tensor | Sequence[Tensor]
     labels: Tensor | Sequence[int]
 
     @classmethod
     def by_class(cls, cache: Tensor) -> 'Held':
-        """Of a tensor (classes, slots, dim), in which free slots are zero."""
+        """The samples in a tensor (classes, slots, dim), in which free slots are zero."""
         classes, slots = cache.shape[:2]
         return cls(cache.flatten(0, 1), torch.arange(classes).repeat_interleave(slots))

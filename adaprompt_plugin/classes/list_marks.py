@@ -1,6 +1,6 @@
 """The bullets and numbers around the names in a class file, or in the names of class folders.
 
-A mark counts only if the whole list has it. Names from a flag or from Python never come here.
+We strip a mark only if every line has one. Names from a flag or from Python are never stripped.
 """
 
 import re
@@ -25,7 +25,7 @@ NUMBER_FIRST = re.compile(
 NUMBER_LAST = re.compile(
     r'(?P<words>.+?)(?:(?P<sign>(?<!\d)\s*[,;:|=]\s*)|(?P<gap>[\s_]+))(?P<number>\d{1,9})'
 )
-LONG_LIST = 5  # So many different things that are counted one by one are a numbered list.
+LONG_LIST = 5  # From this length on, consecutive numbers are taken for list numbering.
 
 
 class Reading(NamedTuple):
@@ -33,15 +33,18 @@ class Reading(NamedTuple):
     numbers: list[int]  # One for each name, or none if the list states none.
 
 
-class TwoReadings(UserError):
-    """Its message lacks the advice, which depends on where the names stand."""
+class AmbiguousMark(UserError):
+    """A name may or may not include a list mark. The caller adds advice to the message."""
 
     def __init__(self, name: str, words: str) -> None:
         super().__init__(f'{name!r:.80} could be a whole name, or {words!r:.80} with a list mark')
 
 
 def read_marks(names: Sequence[str], when_in_doubt: str = 'refuse') -> Reading:
-    """A mark that could belong to its name raises `TwoReadings`, unless told 'keep' or 'strip'."""
+    """Strip the list marks. `when_in_doubt` is 'refuse', 'keep' or 'strip'.
+
+    With 'refuse', a mark that could be a part of its name raises `AmbiguousMark`.
+    """
     words = [REMARK.sub('', visible(name).strip()) for name in names]
     words = _without_bullets(words, when_in_doubt)
     first = _without_numbers(words, NUMBER_FIRST, when_in_doubt)
@@ -55,7 +58,7 @@ def read_marks(names: Sequence[str], when_in_doubt: str = 'refuse') -> Reading:
 
 
 def named(names: Sequence[str], words: Sequence[str]) -> list[str]:
-    """The names as they were typed. One with a mark carries its words along."""
+    """The names as typed. A name that has a mark becomes a `Name` with its prompt words."""
     return [
         name if bare == name.strip() or not bare.strip(' _') else Name(name, [word])
         for name, bare, word in zip(names, words, prompt_words(words), strict=True)
@@ -69,7 +72,7 @@ def _without_bullets(words: list[str], when_in_doubt: str) -> list[str]:
         return words
     if len(found) < len(words) or len({match.group(1, 2) for match in found}) > 1:
         if when_in_doubt == 'refuse':
-            raise TwoReadings(found[0][0], found[0][3])
+            raise AmbiguousMark(found[0][0], found[0][3])
         if when_in_doubt == 'keep':
             return words
     return [match[3] if match else word for word, match in zip(words, matches, strict=True)]
@@ -91,7 +94,7 @@ def _without_numbers(words: list[str], pattern: re.Pattern[str], when_in_doubt: 
         return Reading(words, [])
     if not (whole and (signed or padded or _count_is_sure(found))):
         if when_in_doubt == 'refuse':
-            raise TwoReadings(found[0][0], found[0]['words'])
+            raise AmbiguousMark(found[0][0], found[0]['words'])
         if when_in_doubt == 'keep' or not whole:
             return Reading(words, [])
     stated = numbers if len(set(numbers)) == len(numbers) else []
@@ -99,18 +102,18 @@ def _without_numbers(words: list[str], pattern: re.Pattern[str], when_in_doubt: 
 
 
 def _count_is_sure(found: list[re.Match[str]]) -> bool:
-    """Whether numbers that count the names cannot be amounts, as they are in '0 defects'."""
+    """Whether the numbers are surely list numbering, and not amounts as in '0 defects'."""
     if all(match['sign'] for match in found):
         return True
     rests = [fold(match['words']).removesuffix('s') for match in found]
     # ImageNet has two cranes, so a long list may repeat a few names.
     if len(set(rests)) < 0.9 * len(rests) or any(r.startswith(('or ', 'and ')) for r in rests):
         return False
-    # The underscore of '0_real' is no space, unless the names use it as one too.
+    # In '0_real' the underscore sets off a number, unless the names use it for spaces too.
     joined = all(m['gap'] in ('_', '-') and m['gap'] not in m['words'] for m in found)
     return len(found) >= LONG_LIST or (joined and any(int(m['number']) == 0 for m in found))
 
 
 def _are_one_name(rests: list[str]) -> bool:
-    """Then the marks are what tells the classes apart, as in '1 star' and '2 stars'."""
+    """Whether only the marks tell the classes apart, as in '1 star' and '2 stars'."""
     return len(rests) > 1 and len({fold(rest).removesuffix('s') for rest in rests}) == 1

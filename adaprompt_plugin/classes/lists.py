@@ -11,13 +11,13 @@ CLASS_HEADINGS = (
     *('class', 'classes', 'classname', 'classnames', 'category', 'categories', 'categoryname'),
     *('label', 'labels', 'labelname'),
 )
-NAME_HEADINGS = (*CLASS_HEADINGS, 'name', 'names')  # In a table of labels, a name is a file's.
-ALSO_THINGS = 'label', 'labels', 'name', 'names'  # A picture can show these.
+NAME_HEADINGS = (*CLASS_HEADINGS, 'name', 'names')  # In label tables, 'name' is the file name.
+ALSO_THINGS = 'label', 'labels', 'name', 'names'  # These could also be real class names.
 SETTLE = 'give the names with --classes, which takes them as typed'
 
 
 def listed_names(path: PathLike) -> list[str]:
-    """The lines without comments and without a header. Their list marks stay."""
+    """The lines of the file, without comments or a header. List marks are kept."""
     lines = [line for line in read_lines(path) if not COMMENT.match(line)]
     first = fold(lines[0]).replace(' ', '') if lines else ''
     if first in ALSO_THINGS:

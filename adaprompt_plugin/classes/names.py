@@ -23,10 +23,10 @@ SPLIT = re.compile(
 
 
 class Name(str):
-    """A class name whose origin says more about it than its letters do.
+    """A class name that carries its prompt words, and whether the user can change it.
 
     Args:
-        words: What stands for it in prompts, such as 'cat' for the line '1. cat' of a file.
+        words: The words to use in prompts, such as 'cat' for the line '1. cat' of a file.
         fixed: Whether the user cannot reword it, since a benchmark or a saved state has it.
     """
 
@@ -50,18 +50,18 @@ def prompt_words(names: Sequence[str]) -> list[str]:
 
 
 def name_key(name: str) -> str:
-    """Equal for names that a person reads as one, such as 'Sea-lion.' and 'sea_lion'."""
+    """A key that is equal for variants of one name, such as 'Sea-lion.' and 'sea_lion'."""
     key = re.sub(r'(?<=[^\W\d])-(?=[^\W\d])', ' ', fold(visible(name)))
     return key.rstrip(' .\u3002') or key
 
 
 def is_split(name: str) -> bool:
-    """Whether data sets call one of their parts so."""
+    """Whether `name` is a usual name for a split of a data set, such as 'train'."""
     return bool(SPLIT.fullmatch(fold(name)))
 
 
 def warn_of_names(pairs: Sequence[tuple[str, str]]) -> None:
-    """Of each name with its words: say which are reworded, and which tell the model little."""
+    """Given (name, prompt words) pairs, warn of reworded names and of uninformative ones."""
     if reworded := [f'{name!r} as {word!r}' for name, word in pairs if name != word]:
         warn(f'The prompts read {abridge(reworded, 3)}. The labels stay as they were typed.')
     # Neither kind is refused: digits are real classes, and taught labels work under any name.
@@ -87,7 +87,10 @@ def _is_foreign(word: str) -> bool:
 
 
 def without_ids(words: list[str]) -> list[str]:
-    """'n01440764 tench, Tinca tinca' is a 'tench'. Without a lemma of its own, the id tells."""
+    """Replace WordNet ids by words: 'n01440764 tench, Tinca tinca' becomes 'tench'.
+
+    If the line has no lemma, or shares it with another line, the id is looked up.
+    """
     matches = [WORDNET_ID.fullmatch(word) for word in words]
     uses = Counter(fold(match[2]) for match in matches if match and match[2])
 
@@ -101,7 +104,7 @@ def without_ids(words: list[str]) -> list[str]:
 
 @cache
 def _wordnet_names() -> dict[str, str]:
-    """CLIP's own name for a class of ImageNet-1k if no other has it, and else the first lemma."""
+    """Map each WordNet id to CLIP's ImageNet name if that is unique, or to its first lemma."""
     info = ImageNetInfo('imagenet-22k')
     lemmas = info.label_name_to_description
     names = {wnid: lemmas(wnid).split(',')[0] for wnid in info.label_names()}

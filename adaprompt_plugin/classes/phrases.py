@@ -11,7 +11,7 @@ from torch import Tensor
 from ..utils.errors import UserError
 from .names import Name, prompt_words, warn_of_names
 
-#: Names, or for each name the phrases that stand for it. Without phrases, the name does.
+#: A list of names, or a dict from each name to its phrases. A class without any uses its name.
 Classes = Sequence[str] | Mapping[str, Any]
 Phrases = dict[str, list[str]]
 
@@ -20,7 +20,7 @@ LETTER = re.compile(r'([b-hB-H])\s')
 
 
 def phrases_of(classes: Classes) -> Phrases:
-    """Of those classes that have any."""
+    """The phrases of each class that has any."""
     described = {}
     for name, given in classes.items() if isinstance(classes, Mapping) else ():
         phrases = [given] if isinstance(given, str) else [] if given is None else given
@@ -37,7 +37,7 @@ def described(names: Sequence[str], phrases: Phrases) -> Classes:
 
 
 def wordings(classes: Classes) -> list[list[str]]:
-    """For each class, all that may take the place of a template's {}."""
+    """For each class, the texts that can fill a template's {}."""
     names, phrases = list(classes), phrases_of(classes)
     # Beside 'B grade apple', the first word of 'A grade apple' is a letter and no article.
     texts = (text for name in names for text in phrases.get(name, [name]))
@@ -45,7 +45,7 @@ def wordings(classes: Classes) -> list[list[str]]:
     lettered = tuple({'A ' if letter.isupper() else 'a ' for letter in letters})
 
     def bare(phrase: str) -> str:
-        """Templates bring their own article, and would read 'a photo of a a tin can'."""
+        """Drop a leading article, or a template would read 'a photo of a a tin can'."""
         return phrase if phrase.startswith(lettered) else ARTICLE.sub('', phrase)
 
     return [
@@ -66,7 +66,7 @@ def warn_of_classes(classes: Classes) -> None:
 
 
 def class_features(features: Tensor, counts: Sequence[int]) -> Tensor:
-    """Unit features (..., classes, dim), from those of each class's `counts` texts in turn."""
+    """Average each class's `counts` consecutive texts into unit features (..., classes, dim)."""
     if len(counts) == features.shape[-2]:
         return features
     means = [part.mean(dim=-2) for part in features.split(list(counts), dim=-2)]

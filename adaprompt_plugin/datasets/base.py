@@ -8,7 +8,8 @@ import numpy as np
 from mmengine.dataset import Compose
 from mmpretrain.datasets import PackInputs
 
-from ..images.decoding import read_image, refuse_system_files
+from ..images.decoding import read_image
+from ..images.finding import refuse_system_files
 from ..utils.errors import UserError
 
 WHOLE = 'all'  # The name of the domain in a data set that has only one.
@@ -72,11 +73,11 @@ class DomainDataset:
         return tuple(self.classes)
 
     def full_init(self) -> None:
-        """Nothing is left to load."""
+        """Do nothing, since the data set is fully loaded when it is built."""
 
     def get_subset_(self, indices: Sequence[int]) -> None:
-        places = [self._locate(index) for index in indices]
-        images, labels = zip(*((d.images[row], d.labels[row]) for d, row in places), strict=True)
+        locations = [self._locate(index) for index in indices]
+        images, labels = zip(*((d.images[row], d.labels[row]) for d, row in locations), strict=True)
         self.domains = [
             replace(self.domains[0], name=WHOLE, images=images, labels=np.array(labels))
         ]
@@ -88,7 +89,7 @@ def offsets(domains: Sequence[Domain]) -> np.ndarray:
 
 
 def domains_of(dataset: Any) -> list[Domain]:
-    """The domains of our data sets, also concatenated. Any other data set is one domain."""
+    """The domains of one of our data sets, or of a concatenation. Any other is one domain."""
     if isinstance(dataset, DomainDataset):
         return dataset.domains
     parts = getattr(dataset, 'datasets', ())

@@ -16,12 +16,12 @@ SOURCE = 'https://github.com/KaiyangZhou/CoOp/blob/main/DATASETS.md'
 
 @DATASETS.register_module()
 class CoOpSplit(DomainDataset):
-    """There is no download: the split files have no stable link.
+    """The test split of a CoOp data set. It is not downloaded, as the files lack stable links.
 
     Args:
         split_file: A `split_zhou_*.json`, or FGVC-Aircraft's `images_variant_test.txt`.
-        image_folder: What the paths in that file are relative to.
-        data_root: What those two are relative to, or the first folder of them both.
+        image_folder: The folder that the paths in the split file are relative to.
+        data_root: The folder that both paths are relative to, or their common first folder.
     """
 
     def __init__(

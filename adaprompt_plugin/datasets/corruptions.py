@@ -22,7 +22,7 @@ class CorruptionDataset(DomainDataset):
 
     Args:
         data_root: The data set's folder, or its parent.
-        corruptions: In the order to stream them. By default the benchmark's 15.
+        corruptions: The corruptions, in stream order. The default is the benchmark's 15.
         severity: From 1 to 5.
         download: Whether to fetch what is missing. 'ask' asks first above 5 GB.
     """
@@ -46,7 +46,7 @@ class CorruptionDataset(DomainDataset):
 
     @classmethod
     def choose(cls, corruptions: Sequence[str] | str | None, severity: int) -> list[str]:
-        """The checked names of the domains. It needs no files."""
+        """Check the options and return the names of the domains, without opening any file."""
         if type(severity) is not int or severity not in SEVERITIES:
             raise UserError(f'The severity is a whole number from 1 to 5, not {severity!r}.')
         given = [corruptions] if isinstance(corruptions, str) else corruptions

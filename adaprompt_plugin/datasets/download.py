@@ -93,7 +93,7 @@ def fetch(
                 f'wrong. {advice}'
             )
         scratch = home.parent / f'.{home.name}.part'
-        shutil.rmtree(scratch, ignore_errors=True)  # What a killed job left.
+        shutil.rmtree(scratch, ignore_errors=True)  # A killed job may have left it.
         try:
             _unpack(by_hand if by_hand.is_file() else part, archive.name, scratch, layout, home)
         except OSError as error:  # Such as a full disk, which is no reason to download again.
@@ -124,13 +124,13 @@ def _require_consent(archive: Archive, home: Path, download: bool | str, advice:
 
 
 def _download(archive: Archive, part: Path, advice: str) -> bool:
-    """Whether the checksum is right. If it is not, the file is deleted."""
+    """Download the archive and return whether its checksum matches. If not, delete the file."""
     resumed = size_of(part) > 0
-    info(f'{"Going on with" if resumed else "Downloading"} {archive.url}')
+    info(f'{"Resuming" if resumed else "Downloading"} {archive.url}')
     try:
         transfer(archive.url, part)
     except OSError as error:
-        kept = ' The same command goes on from what has arrived.' if size_of(part) else ''
+        kept = ' The same command resumes the download.' if size_of(part) else ''
         raise UserError(
             f'Cannot download {archive.name} ({cause_of(error)}).{kept} {advice}'
         ) from error
@@ -142,7 +142,7 @@ def _download(archive: Archive, part: Path, advice: str) -> bool:
 
 def _unpack(path: Path, name: str, scratch: Path, layout: Layout, home: Path) -> None:
     info(f'Unpacking {name}')
-    # As 'tar', the compression is told from the contents: some archives' names are wrong.
+    # The format 'tar' detects the compression from the content. Some archives are misnamed.
     kind: dict[str, Any] = dict(format='tar', filter='data')
     try:
         shutil.unpack_archive(

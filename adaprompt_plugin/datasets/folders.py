@@ -1,14 +1,14 @@
 """Labelled images in folders: `<domain>/<class>/<image>`, as in PACS, or `<class>/<image>`."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from more_itertools import always_iterable, map_reduce
 
-from ..images.decoding import SYSTEM_FOLDERS, is_image_name
+from ..images.finding import FolderWalker
 from ..registry import DATASETS
 from ..utils.errors import UserError, abridge, require_choice
 from ..utils.log import warn
@@ -22,11 +22,11 @@ PIECES = {2: 'class_folders', 3: 'domain_folders'}
 
 @DATASETS.register_module()
 class DomainFolders(DomainDataset):
-    """The classes are those of all the domains, so choosing some leaves the task as it is.
+    """A folder of domains. The classes come from all domains, even those that are not chosen.
 
     Args:
         data_root: The folder that holds a folder for each domain.
-        domains: Those to play, in this order. By default all, in the order of their names.
+        domains: The domains to use, in this order. The default is all, sorted by name.
     """
 
     def __init__(
@@ -61,29 +61,21 @@ class ClassFolders(DomainDataset):
 
 
 def _images_in(data_root: str) -> tuple[Path, list[Path]]:
-    """The root, and the path from there of each image."""
+    """The root folder, and each image's path relative to it."""
     root = Path(str(data_root)).expanduser().absolute()
     if not root.is_dir():
         raise UserError(f'There is no folder {root}. Set --data-root.')
-    if not (images := [path.relative_to(root) for path in _walk(root, frozenset())]):
+    walker = FolderWalker()
+    images = sorted(map(Path, walker.images_in(root)))
+    if walker.unreadable:
+        raise UserError(f'Cannot read {min(walker.unreadable)}. Check its permissions.')
+    if not images:
         raise UserError(f'{root} has no images. Check --data-root.')
     return root, images
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) in above:  # A link back up the tree.
-        return
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith('.') or path.name in SYSTEM_FOLDERS:
-            continue
-        if path.is_dir():
-            yield from _walk(path, above | {real})
-        elif is_image_name(path.name):
-            yield path
-
-
 def _at_depth(depth: int, root: Path, images: Sequence[Path]) -> list[Path]:
-    """A few images above the class folders are strays. Any other depth means other labels."""
+    """The images at `depth`. We skip a few stray images above it, and refuse other layouts."""
     depths = Counter(len(image.parts) for image in images)
     usual = max(depths, key=lambda other: (depths[other], other == depth))
     if usual != depth or max(depths) > depth:
@@ -99,7 +91,7 @@ def _at_depth(depth: int, root: Path, images: Sequence[Path]) -> list[Path]:
 
 
 def _classes_of(root: Path, images: Sequence[Path]) -> dict[str, str]:
-    """Each class by its key: 'Alarm_Clock' in one domain is 'alarm clock' in another."""
+    """Map folded names to class names, so 'Alarm_Clock' and 'alarm clock' are one class."""
     names = sorted({image.parent.name for image in images})
     classes = map_reduce(names, fold, reducefunc=min)
     if len(classes) < 2:

@@ -9,7 +9,7 @@ from .wordnet import class_names, has_class_folders, read_class_folders
 
 
 class ImageNetVariant(DomainDataset):
-    """Scored over its own classes only.
+    """An ImageNet variant, which is scored over its own classes only.
 
     Args:
         data_root: The data set's folder, or its parent.

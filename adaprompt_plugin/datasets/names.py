@@ -1,10 +1,10 @@
-"""A data set's classes, as the model is to read them."""
+"""A data set's class names, with the words that the prompts use for them."""
 
 from typing import Any
 
 from mmpretrain.datasets import CustomDataset
 
-from ..classes.list_marks import TwoReadings, named, read_marks
+from ..classes.list_marks import AmbiguousMark, named, read_marks
 from ..classes.names import Name, is_split
 from ..utils.errors import UserError, abridge
 from .base import classes_of
@@ -12,12 +12,12 @@ from .folders import ClassFolders, DomainFolders
 
 
 def worded_classes_of(dataset: Any) -> list[str]:
-    """Published names stay, even where two are alike. A user's folders lose their list marks."""
+    """Benchmark names are kept as published. A user's folder names lose their list marks."""
     names, part = classes_of(dataset), _first_part(dataset)
     if type(part) is not CustomDataset and not isinstance(part, ClassFolders | DomainFolders):
         return [Name(name, fixed=True) for name in names]
     if type(part) is CustomDataset and names != list(getattr(part, 'folder_to_idx', None) or ()):
-        # Those from a class file have their words already, and those from a list have no marks.
+        # Names from a class file already have their words, and names from a list have no marks.
         given = zip(dataset.metainfo['classes'], names, strict=True)
         return [own if isinstance(own, Name) else name for own, name in given]
     if all(map(is_split, names)):
@@ -31,7 +31,7 @@ def worded_classes_of(dataset: Any) -> list[str]:
 def without_marks(names: list[str], advice: str) -> list[str]:
     try:
         return named(names, read_marks(names).words)
-    except TwoReadings as doubt:
+    except AmbiguousMark as doubt:
         raise UserError(f'{doubt}. {advice}.') from doubt
 
 

@@ -1,4 +1,4 @@
-"""From any data set's config to the data set, or to one line on what is wrong with it."""
+"""Building a data set from its config, with a one-line error if that fails."""
 
 import re
 import tempfile
@@ -10,7 +10,7 @@ from mmengine.registry import DefaultScope
 from mmpretrain.datasets import CustomDataset
 
 from ..classes.lists import listed_names
-from ..images.decoding import is_image_name
+from ..images.finding import is_image_name
 from ..registry import DATASETS, find_class
 from ..utils.errors import UserError, first_line
 from ..utils.text_files import read_lines
@@ -34,12 +34,12 @@ def open_dataset(cfg: Mapping[str, Any]) -> Any:
             raise UserError(
                 f'Cannot open the data set: {first_line(error)}. Check --data-root and its options.'
             ) from error
-    worded_classes_of(dataset), extra_steps(dataset)  # Each may refuse it.
+    worded_classes_of(dataset), extra_steps(dataset)  # Both calls may refuse the data set.
     return dataset
 
 
 def _with_clean_annotations(cfg: Any, scratch: Path) -> Any:
-    """mmpretrain reads `ann_file` and `classes` only in their plainest form, so it gets that."""
+    """Rewrite `ann_file` and `classes` in the plain form, which is all that mmpretrain reads."""
     if not isinstance(cfg, Mapping):
         return cfg
     cfg, cls = dict(cfg), find_class(DATASETS, cfg)

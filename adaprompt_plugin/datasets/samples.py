@@ -8,7 +8,8 @@ import numpy as np
 from mmpretrain.structures import DataSample
 from PIL import Image
 
-from ..images.decoding import as_rgb_source, read_image
+from ..images.decoding import read_image
+from ..images.sources import as_rgb_source
 from ..utils.errors import UserError, first_line
 from ..utils.notices import warn_once
 from .base import Domain, DomainDataset, offsets
@@ -25,7 +26,7 @@ class Samples:
         self.domains, self.dataset, self.starts = domains, dataset, offsets(domains).tolist()
 
     def info(self, index: int, row: int) -> Sample:
-        """All but the pixels. A negative label stands for none."""
+        """The sample without its pixels. A negative label means that the image has none."""
         domain, number = self.domains[index], self.starts[index] + row
         sample = {}
         if self.dataset is not None and not isinstance(self.dataset, DomainDataset):
@@ -40,16 +41,16 @@ class Samples:
         return [pack(self.info(index, row)) for index, row in rows[:, :2].tolist()]
 
     def steps(self, index: int, row: int) -> list[Step]:
-        """Those of the data set that the image belongs to, inside any wrappers."""
+        """The pipeline steps of the image's own data set, inside any wrappers."""
         dataset, number = self.dataset, self.starts[index] + row
         while not hasattr(dataset, 'pipeline') and hasattr(dataset, '_get_ori_dataset_idx'):
-            place = dataset._get_ori_dataset_idx(number)
-            part, number = place if isinstance(place, tuple) else (0, place)
+            location = dataset._get_ori_dataset_idx(number)
+            part, number = location if isinstance(location, tuple) else (0, location)
             dataset = _parts(dataset)[part]
         return extra_steps(dataset)
 
-    def shelf(self, index: int) -> str:
-        """Under which name an image's features are stored: its domain's, if it has one."""
+    def partition(self, index: int) -> str:
+        """The partition of the feature cache that holds this domain's images."""
         if self.dataset is None:
             return 'files'
         kind, severity = type(self.dataset).__name__, getattr(self.dataset, 'severity', '')

@@ -1,4 +1,4 @@
-"""One large file over HTTP, which goes on from where a stall or an earlier run has left it."""
+"""Downloading one large file over HTTP, resuming after a stall or an earlier run."""
 
 import time
 from http import HTTPStatus
@@ -14,10 +14,10 @@ from ..version import __version__
 # Zenodo limits the clients that give only their library's name.
 USER_AGENT = f'AdaPrompt/{__version__} (data set download)'
 TIMEOUT_SECONDS = 30
-PAUSES = (1, 2, 4, 8, 16)  # In seconds, after each attempt in a row that brings nothing new.
-LONGEST_PAUSE = 300  # Even if the server asks for a longer one.
+PAUSES = (1, 2, 4, 8, 16)  # Seconds to wait after consecutive attempts without progress.
+LONGEST_PAUSE = 300  # We wait no longer than this, even if the server asks us to.
 CHUNK_BYTES = 2**14  # A broken connection loses the chunk that it was in.
-PASSING_REFUSALS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 def transfer(url: str, part: Path) -> None:
@@ -29,12 +29,12 @@ def transfer(url: str, part: Path) -> None:
         except requests.RequestException as error:
             if size_of(part) > most:
                 pauses, most = iter(PAUSES), size_of(part)
-            # A machine without a network should hear of that at once.
+            # Without a network, we fail at once and do not retry.
             reached = reached or not _is_unreachable(error)
-            if not reached or not _may_pass(error) or (pause := next(pauses, None)) is None:
+            if not reached or not _is_transient(error) or (pause := next(pauses, None)) is None:
                 raise
             pause = max(pause, _asked_pause(error))
-            info(f'The download was interrupted ({cause_of(error)}). Going on in {pause} s.')
+            info(f'The download was interrupted ({cause_of(error)}). Retrying in {pause} s.')
             time.sleep(pause)
 
 
@@ -74,11 +74,11 @@ def _is_unreachable(error: requests.RequestException) -> bool:
     return isinstance(error, requests.ConnectTimeout) or isinstance(reason, NewConnectionError)
 
 
-def _may_pass(error: requests.RequestException) -> bool:
+def _is_transient(error: requests.RequestException) -> bool:
     if error.response is None:
         return True
     status = error.response.status_code
-    return status in PASSING_REFUSALS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    return status in TRANSIENT_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 def _asked_pause(error: requests.RequestException) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 from timm.data import ImageNetInfo
 
-from ..images.decoding import is_image_name
+from ..images.finding import is_image_name
 from ..utils.errors import UserError, abridge, require_choice
 from ..utils.log import info, warn
 from .base import Domain
@@ -61,7 +61,7 @@ def has_class_folders(folder: Path) -> bool:
 
 
 def read_class_folders(name: str, root: Path, subset: str) -> Domain:
-    """Labels come from the ids, not the listing, so no stray or missing folder shifts one."""
+    """Read one domain. Labels come from the ids, so a stray or missing folder shifts none."""
     label_of = {wnid: label for label, wnid in enumerate(wnids(subset))}
     folders = [path for path in root.iterdir() if path.is_dir() and not path.name.startswith('.')]
     known = sorted((label_of[w], path) for path in folders if (w := wnid_of(path)) in label_of)

@@ -16,7 +16,7 @@ CLASSES = ('zero', 'one', 'two', 'three', 'four', 'five', 'six', 'seven', 'eight
 SIDE = 16
 TRAINING_IMAGES = 600
 
-# From images in [0, 1], a severity, and standard normal noise.
+# Each shift takes images in [0, 1], a severity, and standard normal noise.
 SHIFTS: dict[str, Callable[[Tensor, int, Tensor], Tensor]] = dict(
     noise=lambda x, s, noise: x + 0.12 * s * noise,
     blur=lambda x, s, noise: gaussian_blur(x, [9, 9], [0.6 * s] * 2),
@@ -42,7 +42,7 @@ def split_digits() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
 
 
 def write_shifted_digits(folder: Path) -> None:
-    """In the layout of CIFAR-10-C."""
+    """Write the shifted test digits in the layout of CIFAR-10-C."""
     _, (images, labels) = split_digits()
     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
     np.save(folder / 'labels.npy', labels.repeat(len(SEVERITIES)).numpy())

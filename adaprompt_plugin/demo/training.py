@@ -21,7 +21,7 @@ ARCHITECTURE = dict(
 )
 CAPTIONS = ['a photo of a {}.', *TEMPLATES]
 STEPS, BATCH, LOGIT_SCALE = 400, 64, 20.0
-PEAK_RATE = 5e-4  # Much higher, and rounding leads each processor to another model.
+PEAK_RATE = 5e-4  # At much higher rates, rounding gives each processor a different model.
 
 
 def train_toy_clip(folder: Path) -> None:
@@ -34,7 +34,7 @@ def train_toy_clip(folder: Path) -> None:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         model = open_clip.CLIP(**ARCHITECTURE, init_logit_scale=math.log(LOGIT_SCALE))
-        model.token_embedding.requires_grad_(False)  # Most of the weights, and little of the use.
+        model.token_embedding.requires_grad_(False)  # This is large and matters little.
         optimizer = torch.optim.AdamW(model.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_RATE, total_steps=STEPS)
         for step in range(STEPS):

@@ -1,4 +1,4 @@
-"""What each image holds. A picture is known by its content, and its path is only a hint.
+"""Fingerprints of images. We identify a picture by its content, and not by its path.
 
 A file's fingerprint is the SHA-256 of its bytes. The cache keeps it beside the file's size and
 times, so a file is read again only when those change.
@@ -22,10 +22,11 @@ from ..utils.errors import UserError
 from ..utils.files import features_dir, file_digest
 from ..utils.log import info
 from ..utils.shards import Shards
-from .decoding import DECODING, Source, needed_range, pillow_settings, read_image
+from .decoding import DECODING, needed_range, pillow_settings, read_image
 from .depth import Ranges
+from .sources import Source
 
-THREADS, CHUNK, TELL_SECONDS = 4, 2048, 10
+THREADS, CHUNK, REPORT_SECONDS = 4, 2048, 10
 RECORD = [
     ('fingerprint', 'S64'),
     ('stamp', 'S32'),
@@ -37,23 +38,23 @@ RECORD = [
 
 class Content(NamedTuple):
     fingerprint: str = ''  # Empty for a file that cannot be read.
-    stamp: str = ''  # Of the file's size and times.
+    stamp: str = ''  # A hash of the file's size and times.
     since: int = 0  # When the file was last changed, in nanoseconds.
-    kind: str = ''  # The type of its values, if they have more than 8 bits,
-    ends: tuple[float, float] = (0, 0)  # and the range that they need.
+    kind: str = ''  # The type of its values, if they have more than 8 bits.
+    ends: tuple[float, float] = (0, 0)  # The values that stand for black and white.
 
 
 class Catalog:
-    """The images of one run, as they were when it first looked at each."""
+    """The fingerprint and value range of each image, as the run first saw them."""
 
-    def __init__(self, stored: bool = False) -> None:
+    def __init__(self, cached: bool = False) -> None:
         folder = features_dir() / f'fingerprints-{DECODING}'
-        self.stored = stored
-        self._shards = Shards(folder, '.files', RECORD) if stored else None
+        self.cached = cached
+        self._shards = Shards(folder, '.files', RECORD) if cached else None
         self._contents: dict[str, Content] = {}
         self._folders: dict[str, str] = {}
         self.unsaved: list[tuple[bytes, Content]] = []
-        self.ranges = Ranges()  # One for all the images that were surveyed.
+        self.ranges = Ranges()  # All surveyed images share these ranges.
 
     def fingerprint(self, source: Source) -> str:
         if isinstance(source, bytes):
@@ -77,7 +78,7 @@ class Catalog:
         """Fingerprint the files, and widen `ranges` to hold all the images."""
         told = time.monotonic()
         for number, chunk in enumerate(chunked(sources, CHUNK)):
-            if time.monotonic() - told > TELL_SECONDS:
+            if time.monotonic() - told > REPORT_SECONDS:
                 tell(f'Looking at the files: {number * CHUNK:,} of {len(sources):,}.')
                 told = time.monotonic()
             paths = [source for source in chunk if isinstance(source, str)]
@@ -95,21 +96,21 @@ class Catalog:
         return bool(known and known.stamp and known.stamp != _stamp(str(source))[0])
 
     def read(self, source: Source, upright: bool = True, side: int | None = None) -> Image.Image:
-        """As `read_image`, in the run's range. It refuses other content under the same name."""
+        """Call `read_image` with the run's ranges. Refuse a file that changed during the run."""
         image = read_image(source, upright, side, self.ranges)
         if self.has_changed(source):
             raise UserError(f'Cannot read {source!s}: it was changed during the run.')
         return image
 
     def as_of(self, path: str, moment: int) -> str:
-        """The fingerprint that `path` seems to have had then, by the versions that we have seen."""
+        """The likely fingerprint of `path` at `moment`, judging by the versions in the cache."""
         earlier, now = [v for v in self._versions(path) if v.since <= moment], self._content(path)
         if earlier and (not now.fingerprint or now.since > moment):
             return max(earlier, key=lambda version: version.since).fingerprint
         return now.fingerprint
 
     def note(self, path: str, occasion: str, fingerprint: str) -> None:
-        """Tell later runs what `path` held on some occasion."""
+        """Record for later runs that `path` had this fingerprint on the named occasion."""
         if fingerprint not in self.noted(path, occasion):
             self.unsaved.append((self._key(path, occasion), Content(fingerprint)))
 
@@ -119,7 +120,7 @@ class Catalog:
     def save(self) -> None:
         entries, self.unsaved = self.unsaved, []
         if self._shards and entries:
-            with suppress(UserError):  # Storing the features fails too, and says so.
+            with suppress(UserError):  # The feature cache will fail too, and will warn.
                 self._shards.write([(key, tuple(content)) for key, content in entries])
 
     def _content(self, path: str) -> Content:
@@ -153,7 +154,7 @@ def _from_record(record: Any) -> Content:
 
 
 def _stamp(path: str) -> tuple[str, int]:
-    """A hash of the file's size and times, and when it last changed. Empty for what is no file."""
+    """A hash of a file's size and times, and when it last changed. Both are empty for no file."""
     with suppress(OSError, ValueError):
         if stat.S_ISREG((facts := os.stat(path)).st_mode):
             # The ctime changes even when a program puts the mtime back.

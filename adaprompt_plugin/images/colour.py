@@ -1,4 +1,4 @@
-"""Colours under an ICC profile or HEIF's colour codes to sRGB, which CLIP was trained on."""
+"""Converting an ICC profile or HEIF's colour codes to sRGB, which CLIP was trained on."""
 
 import io
 from functools import lru_cache
@@ -13,11 +13,11 @@ MODE_OF_SPACE = {'GRAY': 'L', 'RGB ': 'RGB', 'CMYK': 'CMYK'}
 BT_2020 = [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
 DISPLAY_P3 = [[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.0983]]
 PRIMARIES = {9: BT_2020, 11: DISPLAY_P3, 12: DISPLAY_P3}
-PQ, HLG = 16, 18  # The two curves of high dynamic range.
+PQ, HLG = 16, 18  # The two transfer curves for high dynamic range.
 
 
 def to_srgb(image: Image.Image, profile: bytes | None, name: str) -> Image.Image:
-    """`image` has no transparency. Like a viewer, this ignores a profile of other channels."""
+    """Convert an opaque image. Like a viewer, we ignore a profile for another colour space."""
     if image.mode not in MODE_OF_SPACE.values():
         image = image.convert('L' if image.mode == '1' else 'RGB')
     try:
@@ -29,7 +29,7 @@ def to_srgb(image: Image.Image, profile: bytes | None, name: str) -> Image.Image
 
 
 def from_coded_colours(image: Image.Image, primaries: int, curve: int) -> Image.Image:
-    """What is brighter than white paper, or outside sRGB's colours, is cut off."""
+    """Convert by HEIF's colour codes. Values above diffuse white or outside sRGB are clipped."""
     if primaries not in PRIMARIES and curve not in (PQ, HLG):
         return image
     light = _linear(np.arange(256, dtype=np.float32) / 255, curve)[np.asarray(image)]
@@ -39,7 +39,7 @@ def from_coded_colours(image: Image.Image, primaries: int, curve: int) -> Image.
 
 
 def _linear(signal: np.ndarray, curve: int) -> np.ndarray:
-    """Light, with 1 for white paper as ITU-R BT.2408 places it."""
+    """Linear light, where 1 is the diffuse white of ITU-R BT.2408."""
     if curve == PQ:
         root = signal ** (1 / 78.84375)
         share = ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578)
@@ -52,12 +52,12 @@ def _linear(signal: np.ndarray, curve: int) -> np.ndarray:
 
 @lru_cache(maxsize=16)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for any of the many sRGB profiles, whose rounding would only add noise."""
+    """The transform to sRGB. It is None for sRGB variants, where it would only add noise."""
     source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
     if MODE_OF_SPACE.get(source.profile.xcolor_space) != mode:
         return None
     transform = ImageCms.buildTransform(source, ImageCms.createProfile('sRGB'), mode, 'RGB')
-    # Not the purest colours: near zero, sRGB's steep curve magnifies a profile's rounding.
+    # We skip levels near zero, where sRGB's steep curve magnifies a profile's rounding.
     levels = np.arange(32, 256, 24, dtype=np.uint8)
     grid = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(1, -1, 3)
     greys = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, -1, 3)

@@ -1,4 +1,4 @@
-"""Values of more than 8 bits to bytes. A file seldom says which of its values is white."""
+"""Scaling values of more than 8 bits to bytes. A file seldom says which value is white."""
 
 from collections.abc import Mapping
 
@@ -8,13 +8,13 @@ from ..utils.notices import warn_once
 
 WHITES = tuple(2**bits - 1 for bits in (1, 8, 10, 12, 14, 16))
 OVERSHOOT = 1.25  # Resizing and sharpening push floats this far past their range.
-NO_DATA = -9999  # In maps and satellite images, as are the largest floats.
+NO_DATA = -9999  # Maps and satellite images mark missing data with this, or with huge floats.
 
 Ends = tuple[float, float]  # The values of black and white.
 
 
 class Ranges(dict[str, Ends]):
-    """Black and white for each type of value. All the images of a run are read with the same."""
+    """The black and white levels for each value type. All images of a run share them."""
 
     def widened(self, *others: Mapping[str, Ends]) -> 'Ranges':
         """The narrowest ranges that hold these and the others."""
@@ -25,10 +25,10 @@ class Ranges(dict[str, Ends]):
         return ranges
 
     def ends(self, values: np.ndarray, name: str) -> Ends:
-        """For an image with these known values. A warning says when the range is assumed."""
+        """The levels for an image with these valid values. We warn if the range is a guess."""
         own, kind = _guess_range(values), _kind(values)
         black, white = self.get(kind, own)
-        if kind == 'float' and own == (0, 1) and white >= 255:  # These come from another source.
+        if kind == 'float' and own == (0, 1) and white >= 255:  # This image has its own source.
             return own
         if (black, white) != (0, 1 if kind == 'float' else 65535):
             warn_once(
@@ -45,11 +45,11 @@ class Ranges(dict[str, Ends]):
         return black, white
 
     def note(self, kind: str, ends: Ends) -> None:
-        """An image needs this range. Only a survey keeps that."""
+        """Note that an image needs this range. Only `Survey` records it."""
 
 
 class Survey(Ranges):
-    """Read an image with this, and it holds the range that the image needs."""
+    """Pass this to `read_image`, and it records the range that the image needs."""
 
     def ends(self, values: np.ndarray, name: str) -> Ends:
         ends = _guess_range(values)
@@ -93,7 +93,7 @@ def _guess_range(values: np.ndarray) -> tuple[float, float]:
     if not values.size:
         return 0, 1 if floats else 65535
     low = float(np.quantile(values, 0.01, method='higher'))
-    # Stray floats are common. A few bright whole numbers are stars or lamps, and count.
+    # Float outliers are common and ignored. A few bright integers may be real stars or lamps.
     high = float(np.quantile(values, 0.99, method='lower') if floats else values.max())
     slack = OVERSHOOT if floats else 1
     if low < -(OVERSHOOT - 1) * high:

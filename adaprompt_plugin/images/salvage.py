@@ -1,4 +1,4 @@
-"""Files that a viewer shows and Pillow refuses: faulty metadata, or a lost end marker."""
+"""Opening files that Pillow refuses for faulty metadata or a missing end marker."""
 
 import io
 import re
@@ -15,7 +15,7 @@ MAX_METADATA_BYTES = 2**26
 
 
 def salvage(data: bytes) -> Image.Image:
-    """Open a JPEG or PNG with only its pixels, orientation and profile. Raises if it is cut."""
+    """Open a JPEG or PNG with only its pixels, orientation and profile. Raise if truncated."""
     bare, info = _bare_png(data) if data.startswith(PNG) else _bare_jpeg(data)
     image = Image.open(io.BytesIO(bare))
     image.info.update(info)
@@ -62,7 +62,8 @@ def _bare_jpeg(data: bytes) -> tuple[bytes, dict[str, Any]]:
     head, scans = b''.join(kept), data[start:]
     if b'\xff\xd9' in scans:
         return head + scans, info
-    # The decoder makes up what is missing. Nothing is, if what follows the file has no effect.
+    # The decoder invents missing data. The file is complete if its pixels are the same whichever
+    # filler we append.
     whole = head + scans.removesuffix(b'\xff')
     first, second = (Image.open(io.BytesIO(whole + _ending(n))) for n in (0, 4))
     if not _has_every_scan(scans, len(first.getbands())) or first.tobytes() != second.tobytes():
@@ -71,7 +72,7 @@ def _bare_jpeg(data: bytes) -> tuple[bytes, dict[str, Any]]:
 
 
 def _next_marker(data: bytes, start: int) -> int:
-    """Decoders pass over padding between two segments."""
+    """The offset of the next marker. Like a decoder, we skip padding between segments."""
     found = MARKER.search(data, start)
     return found.start() if found else len(data)
 
@@ -84,7 +85,7 @@ def _ending(variant: int) -> bytes:
 
 
 def _has_every_scan(scans: bytes, channels: int) -> bool:
-    """Whether all 64 frequencies of each channel got their last bit, as in a progressive file."""
+    """Whether the scans complete all 64 frequencies of each channel, in a progressive file too."""
     finished = 0
     for match in re.finditer(b'\xff\xda', scans):
         count = scans[match.end() + 2]

@@ -21,7 +21,7 @@ TEMPLATES = ['an image of a {}.', 'a colorful image of a {}.', 'a noisy picture 
 class AdaPrompt(Method):
     """Tunes an ensemble of prompts on a buffer of confident, class-balanced samples.
 
-    The defaults are the paper's. The other value of each of the last four is the released code's.
+    The defaults follow the paper. Changing the last four options gives the released code's form.
 
     Args:
         tune: False leaves the ensemble as it is (Table 4).
@@ -101,11 +101,11 @@ class AdaPrompt(Method):
         if not self.tune:
             return None
         return (
-            f'the buffer never filled its {self.buffer.capacity} places, so the prompts were not '
+            f'the buffer never filled its {self.buffer.capacity} slots, so the prompts were not '
             'tuned. Give more images, or lower model.buffer.threshold or model.buffer.capacity '
             'with --cfg-options. The method auto needs no buffer.'
         )
 
     def harm_advice(self, labels: np.ndarray) -> str | None:
-        # The buffer's balance fills the absent classes' places with mistakes.
+        # The buffer is class-balanced, so it fills the slots of absent classes with mistakes.
         return harm.advice(harm.skew(labels, len(self.classes)), harm.runs(labels))

@@ -1,4 +1,4 @@
-"""CLIP as it is (Radford et al., ICML 2021)."""
+"""Zero-shot CLIP (Radford et al., ICML 2021)."""
 
 from ..ops.formulas import mean_text
 from ..registry import MODELS

@@ -9,18 +9,18 @@ TINY = 1e-6
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """Of the softmax, in nats."""
+    """The entropy of the softmax of `logits`, in nats."""
     log_p = logits.log_softmax(dim=-1)
     return -(log_p.exp() * log_p).sum(dim=-1)
 
 
 def membership(logits: Tensor) -> Tensor:
-    """Soft pseudo-labels. They are sharpened, or a class's look-alikes would pass for present."""
+    """Soft pseudo-labels, sharpened so that an absent class gets little from similar ones."""
     return (2 * logits).softmax(dim=-1)
 
 
 def same_class_pairs(members: Tensor) -> Tensor:
-    """How many others share an image's class, on average, by such soft labels."""
+    """The mean number of other images in an image's class, given soft labels `members`."""
     return (members.sum(dim=0).square().sum() - members.norm(dim=-1).square().sum()) / len(members)
 
 
@@ -30,12 +30,12 @@ def log_mean_softmax(logits: Tensor) -> Tensor:
 
 
 def rank_views(logits: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
-    """The places of the `fraction` of views with the lowest entropy, and of the rest, in order."""
+    """Sort views by entropy. Return the indices of the lowest `fraction`, and of the rest."""
     order = entropy(logits).argsort(dim=-1, stable=True)
     kept = max(1, int(fraction * order.shape[-1]))
     return order[..., :kept], order[..., kept:]
 
 
 def mean_text(text: Tensor) -> Tensor:
-    """One unit feature a class, from those of several prompts."""
+    """Average the text features of several prompts into one unit feature per class."""
     return F.normalize(text.mean(dim=0), dim=-1)

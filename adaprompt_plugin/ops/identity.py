@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-PIXELS = 'pixels:'  # Starts the fingerprint of an image that has no file.
-ROUNDING = 2e-5  # The most that two float32 encodings of one image lie apart.
-MOST_PAIRS = 2**22  # Distances held at once.
+PIXELS = 'pixels:'  # The prefix of the fingerprint of an image that has no file.
+ROUNDING = 2e-5  # The largest distance between two float32 encodings of one image.
+MOST_PAIRS = 2**22  # The number of distances that are in memory at once.
 
 
 def same_pictures(
@@ -25,7 +25,7 @@ def same_pictures(
         own = (kinds == kind).nonzero()[:, 0]
         others = ((known_kinds != kind) | (known_kinds == 0)).nonzero()[:, 0]
         for part in own.split(MOST_PAIRS // len(others) + 1) if len(others) else ():
-            # In float32, the distance between close points would drown in its own rounding.
+            # In float32, the rounding error would exceed the distance between close points.
             points = features[part].cpu().double(), known[others].cpu().double()
             equal = torch.where(torch.cdist(*points) <= ROUNDING, others, -1)
             rows[part] = rows[part].maximum(equal.amax(dim=1))
@@ -33,5 +33,5 @@ def same_pictures(
 
 
 def _kinds(fingerprints: Sequence[str]) -> Tensor:
-    """0 for none, 1 for a file's, and 2 for that of pixels."""
+    """The kind of each fingerprint: 0 if it is empty, 1 for a file, and 2 for an array."""
     return torch.tensor([bool(own) + own.startswith(PIXELS) for own in fingerprints]).long()

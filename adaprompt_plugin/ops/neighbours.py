@@ -1,4 +1,4 @@
-"""Each image's nearest neighbours, and sums over the graph that they make."""
+"""Nearest-neighbour search, duplicate detection, and the neighbour graph."""
 
 import math
 
@@ -6,18 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MOST_PAIRS = 2**24  # Similarities held at once.
+MOST_PAIRS = 2**24  # The number of similarities that are in memory at once.
 STRIP = 512  # Rows of a symmetric product that are computed at once.
 MOST_EXACT = 100_000  # The exact search takes quadratic time, so more images are clustered first.
 PROBED_CELLS = 16
 KMEANS_ROUNDS, KMEANS_POINTS_PER_CELL = 10, 256
-COPY_TOLERANCE = 1e-3  # Far above float32's rounding, and below what tells two images apart.
-SAME_IMAGE = 0.99995  # The cosine of two encodings of it, even in mixed precision.
+COPY_TOLERANCE = 1e-3  # This exceeds rounding errors, but separates different images.
+SAME_IMAGE = 0.99995  # Two encodings of one image have at least this cosine.
 
 
 @torch.no_grad()
 def nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The cosines and rows (points, count) of each unit vector's nearest others, nearest first."""
+    """The cosines and rows (points, count) of each unit vector's neighbours, nearest first."""
     count = min(count, len(points) - 1)
     if len(points) > MOST_EXACT:
         return _approximate(points, count)
@@ -38,9 +38,12 @@ def last_copies(points: Tensor) -> Tensor:
     Two encodings of one image differ in their last digits, so a few projections are compared.
     """
     axes = torch.randn(points.shape[1], 8, generator=torch.Generator().manual_seed(0))
-    places = points @ axes.to(points) / COPY_TOLERANCE
+    projections = points @ axes.to(points) / COPY_TOLERANCE
     rows = torch.arange(len(points), device=points.device)
-    for rounded in (places.round(), places.floor()):  # One grid's edge may run between two copies.
+    for rounded in (
+        projections.round(),
+        projections.floor(),
+    ):  # A cell boundary may separate two copies.
         cells = rounded.unique(dim=0, return_inverse=True)[1]
         rows = rows.scatter_reduce(0, cells, rows, 'amax', include_self=False)[cells]
     return rows[rows]
@@ -49,8 +52,8 @@ def last_copies(points: Tensor) -> Tensor:
 def distinct(points: Tensor) -> tuple[Tensor, Tensor]:
     """The points, sorted and without copies, and each point's row among them."""
     points, rows = points.unique(dim=0, return_inverse=True)
-    kept, places = last_copies(points).unique(return_inverse=True)
-    return points[kept], places[rows]
+    kept, indices = last_copies(points).unique(return_inverse=True)
+    return points[kept], indices[rows]
 
 
 def copies_among(points: Tensor, others: Tensor) -> Tensor:
@@ -71,7 +74,7 @@ def undirected(weights: Tensor, rows: Tensor) -> Tensor:
 
 
 def _gram(points: Tensor) -> Tensor:
-    """`points @ points.T`, of which about half is copied across the diagonal."""
+    """`points @ points.T`. Only about half is computed, since the result is symmetric."""
     gram = points.new_empty(len(points), len(points))
     for start in range(0, len(points), STRIP):
         strip, later = slice(start, start + STRIP), slice(start + STRIP, None)
@@ -85,17 +88,17 @@ def _approximate(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     centres = _kmeans(points, math.isqrt(len(points)))
     probed = _nearest_centres(points, centres, min(PROBED_CELLS, len(centres)))
     cosines = points.new_full((len(points), count), -math.inf)
-    # Where the probed cells hold too few points, the rest stay links to the point itself.
+    # If the probed cells have too few points, the remaining links go to the point itself.
     own = torch.arange(len(points), device=points.device)[:, None]
     rows = own.repeat(1, count)
-    held, asking = _by_cell(probed[:, :1], len(centres)), _by_cell(probed, len(centres))
-    for members, askers in zip(held, asking, strict=True):
+    held, probing = _by_cell(probed[:, :1], len(centres)), _by_cell(probed, len(centres))
+    for members, queries in zip(held, probing, strict=True):
         candidates = points[members].T
-        for part in askers.split(MOST_PAIRS // max(len(members), points.shape[1]) + 1):
+        for part in queries.split(MOST_PAIRS // max(len(members), points.shape[1]) + 1):
             similarity = (points[part] @ candidates).masked_fill_(own[part] == members, -math.inf)
-            best, places = similarity.topk(min(count, len(members)))
+            best, indices = similarity.topk(min(count, len(members)))
             cosines[part], kept = torch.cat([cosines[part], best], dim=1).topk(count)
-            rows[part] = torch.cat([rows[part], members[places]], dim=1).gather(1, kept)
+            rows[part] = torch.cat([rows[part], members[indices]], dim=1).gather(1, kept)
     return cosines.nan_to_num(neginf=0), rows
 
 
@@ -116,6 +119,6 @@ def _nearest_centres(points: Tensor, centres: Tensor, count: int) -> Tensor:
 
 
 def _by_cell(cells: Tensor, total: int) -> tuple[Tensor, ...]:
-    """For each cell, the rows of `cells` (points, any number) that name it."""
+    """For each cell, the rows of `cells` (points, any number) that contain its index."""
     flat = cells.flatten()
     return (flat.argsort() // cells.shape[1]).split(flat.bincount(minlength=total).tolist())

@@ -1,4 +1,4 @@
-"""How alike a folder's images are: what carries a label from one to the others."""
+"""The similarity between a folder's images, which decides how far a label spreads."""
 
 import torch
 import torch.nn.functional as F
@@ -11,18 +11,18 @@ NEIGHBOURS, ROUNDS, OWN_SHARE = 10, 3, 0.3
 SHRINKAGE = 0.3
 LOGITS_WEIGHT = 0.5
 SHARPNESS = 3
-LABEL_NOISE = 0.1  # The variance of a label about what its look-alikes have, as the kernel's is 1.
+LABEL_NOISE = 0.1  # The noise variance of a label. The kernel's own variance is 1.
 
 
 def half_whitened(features: Tensor) -> Tensor:
-    """Centred, at unit length, and with the few strongest directions subdued."""
+    """Centre the features, damp their strongest directions, and normalise them."""
     centred = features - features.mean(dim=0)
     variances, axes = torch.linalg.eigh(centred.T @ centred)
     return F.normalize(centred @ axes * (variances + SHRINKAGE * variances.mean() + TINY) ** -0.25)
 
 
 def smoothed(values: Tensor, points: Tensor, rounds: int = ROUNDS) -> Tensor:
-    """Each row of `values`, mixed with those of its point's neighbours, mutual ones the most."""
+    """Mix each row of `values` with its neighbours' rows. Mutual neighbours count double."""
     rows = nearest(points, NEIGHBOURS)[1]
     own = torch.arange(len(rows), device=rows.device)[:, None, None]
     graph = undirected(torch.where((rows[rows] == own).any(dim=-1), 0.5, 0.25), rows)
@@ -32,8 +32,8 @@ def smoothed(values: Tensor, points: Tensor, rounds: int = ROUNDS) -> Tensor:
     return mixed
 
 
-def places(features: Tensor, logits: Tensor) -> Tensor:
-    """Unit vectors that lie close within a cluster of images."""
+def cluster_embeddings(features: Tensor, logits: Tensor) -> Tensor:
+    """Unit embeddings in which the images of one cluster lie close together."""
     logits = logits - logits.mean(dim=0)
     logits = F.normalize(logits - logits.mean(dim=-1, keepdim=True))
     points = F.normalize(torch.cat([half_whitened(features), LOGITS_WEIGHT * logits], dim=-1))
@@ -41,5 +41,5 @@ def places(features: Tensor, logits: Tensor) -> Tensor:
 
 
 def kernel(some: Tensor, others: Tensor) -> Tensor:
-    """The covariance of a Gaussian process over such places."""
+    """The covariance of a Gaussian process over `cluster_embeddings`."""
     return (SHARPNESS * (some @ others.T - 1)).exp()

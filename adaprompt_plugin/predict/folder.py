@@ -11,7 +11,7 @@ from mmpretrain.structures import DataSample
 from torch import Tensor
 
 from ..images.catalog import Catalog
-from ..images.decoding import Source
+from ..images.sources import Source
 from ..methods import Method
 from ..methods.core.model import with_predictions
 from ..methods.core.suggesting import suggest

@@ -1,4 +1,4 @@
-"""Refusals of classes whose texts the model would not get whole, or could not tell apart."""
+"""Refusing classes whose texts the model would truncate, or could not tell apart."""
 
 import re
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from ..utils.errors import UserError, abridge
 from ..utils.log import warn
 
 # Each stands for two classes in one of the published lists of ImageNet's names.
-IMAGENET_TWINS = {'crane', 'cardigan', 'maillot', 'missile', 'sunglasses'}
+IMAGENET_HOMONYMS = {'crane', 'cardigan', 'maillot', 'missile', 'sunglasses'}
 OPAQUE = re.compile(r'n\d{8}|/m/\w+|\S+\.(jpe?g|png|txt|csv|json)', re.IGNORECASE)
-TEXTS = 1024  # Tokenized at once.
+TEXTS = 1024  # The number of texts that are tokenized at once.
 
 Tokens = tuple[int, ...]
 Wordings = Sequence[Sequence[str]]  # For each class, the words or sentences that stand for it.
@@ -36,7 +36,7 @@ def require_fit(tower: TextTower, templates: Sequence[str], words: Sequence[str]
 
 
 def require_distinct(tower: TextTower, names: Sequence[str], by_class: Wordings) -> list[str]:
-    """Returns the pairs that must be let pass, since they were published or saved so.
+    """Refuse indistinguishable classes, except published or saved pairs, which are returned.
 
     Classes may share a phrase that was typed alike, as long as their other phrases differ.
     """
@@ -48,21 +48,21 @@ def require_distinct(tower: TextTower, names: Sequence[str], by_class: Wordings)
                 raise UserError(f'The model can read no word in {word!r}. Say what is shown.')
             first, other = spellings.setdefault(tokens[word], (row, word))
             differ = first != row and name_key(other) != name_key(word)
-            if differ and not _are_excused(names, first, row):
+            if differ and not _may_be_equal(names, first, row):
                 raise _alike(other, word)
-    return _twins(names, by_class, tokens)
+    return _duplicates(names, by_class, tokens)
 
 
 def check_distinct(tower: TextTower, names: Sequence[str], by_class: Wordings) -> None:
     _announce(require_distinct(tower, names, by_class))
 
 
-def check_twins(tower: TextTower, names: Sequence[str], by_class: Wordings) -> None:
-    """For whole sentences, of which only all together need to tell a class from the others."""
-    _announce(_twins(names, by_class, _tokens(tower, by_class)))
+def check_duplicates(tower: TextTower, names: Sequence[str], by_class: Wordings) -> None:
+    """Check whole sentences. Classes may share some of them, but not all."""
+    _announce(_duplicates(names, by_class, _tokens(tower, by_class)))
 
 
-def _twins(names: Sequence[str], by_class: Wordings, tokens: dict[str, Tokens]) -> list[str]:
+def _duplicates(names: Sequence[str], by_class: Wordings, tokens: dict[str, Tokens]) -> list[str]:
     """Refuses classes whose texts are all the same, to the tokenizer or to a person."""
     seen: dict[frozenset[object], int] = {}
     pairs = []
@@ -70,7 +70,7 @@ def _twins(names: Sequence[str], by_class: Wordings, tokens: dict[str, Tokens]) 
         keys = frozenset(map(tokens.get, own)), frozenset(map(name_key, own))
         if (first := min(seen.setdefault(key, row) for key in keys)) == row:
             continue
-        if not _are_excused(names, first, row):
+        if not _may_be_equal(names, first, row):
             raise _alike(names[first], names[row])
         pairs.append(f'{names[first]!r} and {names[row]!r}')
     return pairs
@@ -78,7 +78,7 @@ def _twins(names: Sequence[str], by_class: Wordings, tokens: dict[str, Tokens]) 
 
 def _announce(pairs: list[str]) -> None:
     if pairs:
-        warn(f'As they were published or saved, these get the same prompt: {abridge(pairs)}.')
+        warn(f'These published or saved classes get the same prompt: {abridge(pairs)}.')
 
 
 def _tokens(tower: TextTower, by_class: Wordings) -> dict[str, Tokens]:
@@ -93,8 +93,8 @@ def _is_fixed(name: str) -> bool:
     return isinstance(name, Name) and name.fixed
 
 
-def _are_excused(names: Sequence[str], first: int, second: int) -> bool:
-    imagenet = name_key(names[first]) in IMAGENET_TWINS
+def _may_be_equal(names: Sequence[str], first: int, second: int) -> bool:
+    imagenet = name_key(names[first]) in IMAGENET_HOMONYMS
     return imagenet or (_is_fixed(names[first]) and _is_fixed(names[second]))
 
 

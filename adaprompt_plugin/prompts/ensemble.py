@@ -1,4 +1,4 @@
-"""Templates and class names to trainable context."""
+"""The prompt ensemble, which turns templates and class names into trainable text features."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,7 +37,7 @@ class PromptEnsemble(nn.Module):
             templates as in names.
         max_tokens: The most tokens whose activations are held for the backward pass. It bounds
             memory at any number of classes, and leaves the gradient as it is.
-        source: What takes the place of `templates`, whichever the method has chosen:
+        source: Prompts that override the method's `templates`. It is one of
             `dict(templates=[...])`, `dict(descriptions=FILE)` or `dict(coop=FILE)`.
     """
 
@@ -104,14 +104,14 @@ class PromptEnsemble(nn.Module):
         return Texts(tokens, slots.flatten(0, 1), list(map(len, by_class)))
 
     def encode(self) -> Tensor:
-        """As `forward`, but always anew: for a method that tunes the text tower itself."""
+        """Like `forward`, but never cached. A method that tunes the text tower needs this."""
         return self._features(self.context)
 
     def forward(self) -> Tensor:
         """Unit text features (prompts, classes, dim) at the current context.
 
-        The features that predict after one update are those that the next update differentiates,
-        so they are kept, with their graph, until the context changes or a gradient passes.
+        The next update differentiates the same features that made the last prediction. So we cache
+        them with their graph, until the context changes or a backward pass uses the graph.
         """
         if (
             self._latest is None
@@ -120,10 +120,10 @@ class PromptEnsemble(nn.Module):
         ):
             self._latest = None  # Frees the old graph before the new one is built.
             with torch.inference_mode(False), torch.enable_grad():
-                # A copy, since a reset writes into the context even where its value stays.
+                # We copy it, since a reset writes to the context in place even if nothing changes.
                 context = self.context.clone()
                 features = self._features(context)
-                self._latest = context.detach(), features, []  # The gradients that pass.
+                self._latest = context.detach(), features, []  # The hook below fills the list.
             if features.requires_grad:
                 # A hook that referred to this module would keep it in memory for ever.
                 features.register_hook(self._latest[2].append)

@@ -1,4 +1,4 @@
-"""Templates for many kinds of picture, and the choice among them that needs no label."""
+"""A broad list of templates, and the selection among them, which needs no labels."""
 
 import math
 from collections.abc import Container, Mapping, Sequence
@@ -15,10 +15,10 @@ from ..utils.log import info
 from .distinct_texts import filled
 
 PROBES = 32  # Templates are compared on this many classes, so the cost does not grow with more.
-WINNERS, FEWEST_WINNERS = 16, 8  # Only these templates are encoded for every class,
-WINNING_TEXTS = 8192  # so with many classes there are fewer of them.
-LEAD = 0.25  # In logits. Under --fast, a template needs it to take a winner's place.
-OWN_SHARE = 0.3  # Of the weight, which the method's own templates keep whatever wins.
+MOST_SELECTED, FEWEST_SELECTED = 16, 8  # Only the selected templates are encoded for every class.
+MOST_TEXTS = 8192  # With many classes, this limit on their texts selects fewer templates.
+LEAD = 0.25  # Under --fast, a template must lead by this many logits to replace a selected one.
+OWN_SHARE = 0.3  # The method's own templates always keep this share of the weight.
 ROWS = TEXTS = TOKENS = 1024  # Images compared, texts packed and tokens encoded at once.
 
 BROAD_TEMPLATES = (
@@ -113,71 +113,73 @@ BROAD_TEMPLATES = (
 )
 
 
-class TemplateContest:
-    """Weighs templates by how well they describe some images. A text is encoded once, if needed."""
+class TemplateSelector:
+    """Weights templates by how well they describe some images. Text features are cached."""
 
     def __init__(self, backbone: Backbone, own: Sequence[str], others: Sequence[str]) -> None:
         self.backbone, self.own = backbone, own
-        self.offered = list(dict.fromkeys([*own, *others]))
-        self.templates = self.offered
+        self.candidates = list(dict.fromkeys([*own, *others]))
+        self.templates = self.candidates
         self.names: list[list[str]] = []
         self._encoded: dict[tuple[str, int], Tensor] = {}
 
     def set_classes(self, classes: Classes, from_file: Tensor | None = None) -> None:
-        """The features (classes, dim) of a file of prompts compete as the one own template."""
+        """Set the classes. A prompt file's features `from_file` count as the method's template."""
         if (names := wordings(classes)) != self.names:
             self.names, self._encoded = names, {}
-            self.templates = self._those_that_fit()
+            self.templates = self._fitting_templates()
         self._probed = slice(None, None, math.ceil(len(names) / PROBES))
         if from_file is not None:
             for features in (from_file, from_file[self._probed]):
                 self._encoded[self.own[0], len(features)] = features
 
     def weights(
-        self, features: Tensor, logits: Tensor, holders: Container[str] = ()
+        self, features: Tensor, logits: Tensor, current: Container[str] = ()
     ) -> dict[str, float]:
-        """The winners, the best first, with the softmax of their mean top logits.
+        """The selected templates, best first, weighted by the softmax of their mean top logits.
 
-        An image counts as far as its `logits` put it among the classes that are compared.
-        `holders` are the winners so far.
+        Each image is weighted by the probability that its `logits` give to the compared classes.
+        `current` holds the templates that are selected so far.
         """
         probed = self._probed
         probes = self._encode(self.templates, self.names[probed])
         tops = [torch.einsum('nd,tcd->ntc', part, probes).amax(-1) for part in features.split(ROWS)]
         relevance = logits.log_softmax(dim=-1)[:, probed].logsumexp(dim=-1).softmax(dim=0)
         scores = self.backbone.logit_scale * relevance @ torch.cat(tops)
-        count = min(WINNERS, max(FEWEST_WINNERS, WINNING_TEXTS // len(self.names)), len(scores))
+        count = min(MOST_SELECTED, max(FEWEST_SELECTED, MOST_TEXTS // len(self.names)), len(scores))
         # Under --fast, a near tie is not worth encoding another template for many classes.
-        sparing = self.backbone.fast and len(self.names) > PROBES
-        bonus = [LEAD * (sparing and template in holders) for template in self.templates]
-        winners = (scores + scores.new_tensor(bonus)).topk(count).indices
-        best, order = scores[winners].sort(descending=True, stable=True)
-        winners = winners[order]
-        templates = [self.templates[winner] for winner in winners.tolist()]
+        keep_current = self.backbone.fast and len(self.names) > PROBES
+        bonus = [LEAD * (keep_current and template in current) for template in self.templates]
+        selected = (scores + scores.new_tensor(bonus)).topk(count).indices
+        best, order = scores[selected].sort(descending=True, stable=True)
+        selected = selected[order]
+        templates = [self.templates[index] for index in selected.tolist()]
         return dict(zip(templates, best.softmax(dim=0).tolist(), strict=True))
 
     def text(self, weights: Mapping[str, float]) -> Tensor:
-        """One unit feature a class: the winners' weighted mean, mixed with the own templates'."""
-        # One by one, so that a feature's rounding does not depend on which others won with it.
-        won = torch.cat([weights[t] * self._encode([t], self.names) for t in weights]).sum(dim=0)
+        """One unit feature per class, which mixes the selected templates with the method's own."""
+        # We encode them one by one, so that rounding does not depend on which others were selected.
+        weighted = torch.cat([weights[t] * self._encode([t], self.names) for t in weights]).sum(
+            dim=0
+        )
         own = self._encode(self.own, self.names).mean(dim=0)
-        return F.normalize(won.lerp(own, OWN_SHARE), dim=-1)
+        return F.normalize(weighted.lerp(own, OWN_SHARE), dim=-1)
 
-    def _those_that_fit(self) -> list[str]:
-        """A template that the text tower would cut for some class stays out of the contest."""
+    def _fitting_templates(self) -> list[str]:
+        """The candidate templates, without those that are too long for some class."""
         tower, words = self.backbone.text, [word for own in self.names for word in own]
         fitting = [
             template
-            for template in self.offered
+            for template in self.candidates
             if template in self.own
             or not tower.overflows([filled(template, word) for word in words]).any()
         ]
-        if left_out := len(self.offered) - len(fitting):
+        if left_out := len(self.candidates) - len(fitting):
             info(f'{left_out} broad templates are too long for the text tower, and are left out.')
         return fitting
 
     def _encode(self, templates: Sequence[str], names: Sequence[Sequence[str]]) -> Tensor:
-        """(templates, names, dim). Few texts at a time would leave the processor idle."""
+        """Return features (templates, names, dim). Missing texts are encoded in large groups."""
         tower, words = self.backbone.text, [word for own in names for word in own]
         missing = [t for t in templates if (t, len(names)) not in self._encoded]
         for group in chunked(missing, max(1, TEXTS // len(words))):

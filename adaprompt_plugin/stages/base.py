@@ -1,4 +1,4 @@
-"""A stage corrects a method's logits, by what it learns from a pool of unlabelled images."""
+"""A stage corrects a method's logits, using what it learns from a pool of unlabelled images."""
 
 from dataclasses import dataclass, field
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ..ops.formulas import TINY
 
-HALF_TRUST = 64  # Images at which corrections have half their strength.
+HALF_TRUST = 64  # The pool size at which corrections have half their strength.
 RIDGE = 0.3  # As a share of the features' total variance.
 
 
 class Stage:
-    """A subclass writes the members that it needs. It gets unit features, and never a label."""
+    """A subclass overrides the members that it needs. It gets unit features, and no labels."""
 
     #: The attributes that `start` makes. They are saved and restored, as a method's are.
     remembered: tuple[str, ...] = ()
@@ -29,7 +29,7 @@ class Stage:
         return logits
 
     def follow(self, logits: Tensor, fitted: bool) -> Tensor:
-        """A last correction of a stream's batch. `fitted` says whether it was in the last pool."""
+        """Make a final correction to a stream's batch. `fitted` says if it was in the last pool."""
         return logits
 
     def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -38,7 +38,7 @@ class Stage:
 
 
 class ShiftStage(Stage):
-    """One whose `fit` finds a `bias`, to be added to the logits."""
+    """A stage whose `fit` finds a `bias`, which is added to the logits."""
 
     remembered = ('bias',)
 
@@ -53,7 +53,7 @@ class ShiftStage(Stage):
 
 
 class LinearStage(Stage):
-    """One whose `fit` finds a `weight` and a `bias`, to be applied to the features and added."""
+    """A stage that adds `features @ weight.T + bias` to the logits. `fit` finds both."""
 
     remembered: tuple[str, ...] = ('weight', 'bias')
 
@@ -67,8 +67,8 @@ class LinearStage(Stage):
         return weight + self.weight, bias + self.bias
 
 
-def ridge_imitation(features: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-    """A `LinearStage`'s weight and bias that come near to making this `change` in the logits."""
+def ridge_regression(features: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a ridge regression from `features` to a `change` in the logits."""
     centred = features - (mean := features.mean(dim=0))
     scatter = centred.T @ centred
     scatter.diagonal().add_(RIDGE * scatter.trace() / len(centred) + TINY)
@@ -78,24 +78,24 @@ def ridge_imitation(features: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass
 class Pool:
-    """The images that the stages are fitted to, oldest first, as it passes from stage to stage."""
+    """The images that the stages are fitted to, oldest first. Each stage updates it in turn."""
 
     features: Tensor  # (images, dim)
     text: Tensor  # (classes, dim): the mean of the untouched prompts, times the logit scale
     method_logits: Tensor  # (images, classes), before any stage
     logits: Tensor  # After the stages so far.
-    reference: Tensor  # Logits whose confidence can be believed.
+    reference: Tensor  # Logits whose confidence is the target of calibration.
     balance: Tensor | None = None  # How balanced the classes are, from 0 to 1, if a stage knows.
-    unseen: Tensor | None = None  # Their logits as new images, if a stage knows.
+    unseen: Tensor | None = None  # The logits that they would get as new images, if known.
     fitted: list[Stage] = field(default_factory=list)
 
     @property
     def trust(self) -> float:
-        """From 0 to 1, as the pool grows."""
+        """A weight that grows from 0 to 1 with the size of the pool."""
         return len(self.features) / (len(self.features) + HALF_TRUST)
 
     def second_pass(self) -> Tensor:
-        """What `classify` now gives these images. It is surer, since each has voted for itself."""
+        """The pool's logits from `classify`. They are overconfident, being fitted on it."""
         logits = self.method_logits
         for stage in self.fitted:
             logits = stage.classify(self.features, logits)

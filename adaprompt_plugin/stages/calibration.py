@@ -1,4 +1,4 @@
-"""Keeps the confidence at that of the prompts, whatever the earlier stages have added."""
+"""Rescales the logits, so that earlier stages do not change the prompts' mean confidence."""
 
 import math
 
@@ -11,7 +11,7 @@ from .base import Pool, Stage
 
 @STAGES.register_module()
 class Calibration(Stage):
-    """Scales the logits. Images of the pool and new ones each get the factor that suits them."""
+    """Scales the logits, with one factor for the pool's images and another for new images."""
 
     remembered = ('scale', 'unseen_scale')
 

@@ -13,8 +13,8 @@ from ..utils.remembering import recall, remember
 from .base import Pool, Stage
 from .taught_labels import TaughtLabels
 
-FEWEST = 8  # Images between two fits, at the start of a stream.
-RENEWED = 16  # When sparing, a fit waits until one in so many of the images in memory is new.
+FEWEST = 8  # The number of images between two fits at the start of a stream.
+RENEWED = 16  # With `fit_rarely`, a fit waits until one in this many images in memory is new.
 
 
 class StageChain:
@@ -29,7 +29,7 @@ class StageChain:
             raise UserError(f'stages is written [dict(type=..., ...), ...], not {stages!r}.')
         self.stages: list[Stage] = [build(STAGES, stage) for stage in stages]
         self.listed = list(self.named_stages())  # A method may add stages of its own later.
-        self.memory, self.interval, self.sparing = memory, interval, False
+        self.memory, self.interval, self.fit_rarely = memory, interval, False
 
     @classmethod
     def if_any(cls, stages: Sequence[Any] | None, **options: int | None) -> 'StageChain | None':
@@ -39,7 +39,7 @@ class StageChain:
         return cls(stages or [], **given) if stages or given else None
 
     def named_stages(self) -> dict[str, Stage]:
-        """By their types. A second of one type is told apart by a mark."""
+        """The stages by class name. A repeated class gets a prime, as in "Calibration'"."""
         named: dict[str, Stage] = {}
         for stage in self.stages:
             name = type(stage).__name__
@@ -67,8 +67,8 @@ class StageChain:
 
     @property
     def gap(self) -> int:
-        """Images between two fits. It doubles up to `interval`, so that a short stream gains."""
-        longest = max(self.interval, self.sparing * len(self.features) // RENEWED)
+        """The images between two fits. It starts small and doubles, so short streams adapt too."""
+        longest = max(self.interval, self.fit_rarely * len(self.features) // RENEWED)
         return min(max(len(self.features) - self.waiting, FEWEST), longest)
 
     @property
@@ -79,7 +79,8 @@ class StageChain:
     def step(self, logits: Tensor, rescore: Callable[[Tensor], Tensor] | None) -> Tensor:
         """Correct the method's `logits` of the batch that was just added.
 
-        `rescore` gives its present logits of older images. Without it, their first ones are kept.
+        `rescore` recomputes the method's logits for older images. If it is None, we keep their
+        original logits.
         """
         if rescore is None:
             self.logits = torch.cat([self.logits, logits])[-len(self.features) :]
@@ -93,7 +94,7 @@ class StageChain:
         return self.overrule(self.features[-len(logits) :], logits.log_softmax(dim=-1))
 
     def refit(self, rescore: Callable[[Tensor], Tensor]) -> Tensor:
-        """Fit the images in memory, behind the taught ones that are not among them."""
+        """Fit the stages to the images in memory, preceded by any other taught images."""
         taught = self.taught_features
         features = torch.cat([taught[copies_among(taught, self.features) < 0], self.features])
         if self.taught and not len(self.features):
@@ -109,7 +110,7 @@ class StageChain:
         return pool.logits
 
     def fit_whole(self, features: Tensor, logits: Tensor) -> Tensor:
-        """Fit a set of any size. Its last images take the place of those in memory."""
+        """Fit a set of any size. Its last images replace those in memory."""
         self.features, self.waiting = features[-self.memory :].clone(), 0
         return self.fit(features, logits).log_softmax(dim=-1)
 

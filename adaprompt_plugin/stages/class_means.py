@@ -1,4 +1,4 @@
-"""A Gaussian around the mean image of each class, which finds what the text cannot see."""
+"""A Gaussian around each class's mean image feature, which captures what the text misses."""
 
 import torch
 
@@ -9,7 +9,8 @@ from .base import LinearStage, Pool
 from .discriminant import whitener
 
 ROUNDS = 4
-FEWEST_CLASSMATES = 2  # With fewer, the images most like one are of a similar class, not its own.
+# If an image has fewer others in its class, its nearest images belong to similar classes.
+FEWEST_PAIRS = 2
 
 
 @STAGES.register_module()
@@ -35,10 +36,10 @@ class ClassMeans(LinearStage):
             sums, counts = members.T @ white, members.sum(dim=0) + 1
             # Only pairs of different images count. Noise would lengthen a small class's mean.
             pairs = sums.square().sum(dim=-1) - lengths @ members.square()
-            scarcity = FEWEST_CLASSMATES / same_class_pairs(members).clamp(min=FEWEST_CLASSMATES)
+            scarcity = FEWEST_PAIRS / same_class_pairs(members).clamp(min=FEWEST_PAIRS)
             strength = self.strength * (1 - scarcity)
-            # x.m - |m|^2 / 2 for the others' mean m, in few passes over a large pool. It is
-            # (along * counts - pairs / 2) / (counts - members)^2.
+            # We compute x.m - |m|^2 / 2, where m is the mean without this image. To save passes
+            # over the pool, we write it as (along * counts - pairs / 2) / (counts - members)^2.
             along = (white @ sums.T).addcmul_(members, lengths[:, None], value=-1)
             scores = torch.addcmul(-strength * pairs / 2, along, strength * counts, out=along)
             pool.logits = anchor.addcdiv(scores, members.sub_(counts).square_())

@@ -11,7 +11,7 @@ from ..utils.errors import require_flags
 from .base import Pool, ShiftStage
 
 FULL_SKEW = 0.125  # The predicted classes' relative spread at which a stream counts as skewed.
-MOST_BIAS = 0.5  # If this share of the predictions is constant, it is no bias but a single class.
+MOST_BIAS = 0.5  # If this share of the predictions is constant, the stream has a single class.
 SPREAD_POWER = 6  # On a skewed stream, a class's prior is its spread to this power.
 
 
@@ -20,7 +20,7 @@ class ClassPrior(ShiftStage):
     """Adds one number to each class's logit.
 
     Args:
-        balanced: Take the classes to be balanced, and so every offset of a logit for bias.
+        balanced: Assume balanced classes, and so treat each class's mean logit as bias.
     """
 
     def __init__(self, balanced: bool = False) -> None:
@@ -38,12 +38,12 @@ class ClassPrior(ShiftStage):
 def judge_balance(pool: Pool) -> tuple[Tensor, Tensor]:
     """How balanced the classes look, from 0 to 1, and their log prior.
 
-    Bias only shifts a class's logit. A class that is really frequent widens it as well. So does
-    tuning on pseudo-labels, which is why this asks the untouched prompts.
+    Bias only shifts a class's logit, while a frequent class also has a larger variance. Tuning on
+    pseudo-labels raises the variance too, so we use the untouched prompts.
     """
     logits, spread = pool.features @ pool.text.T, relative_spread(pool.features, pool.text)
     skew = (logits.softmax(dim=-1).mean(dim=0) @ spread / FULL_SKEW).clamp(0, 1) ** 2
-    # A stream of one class widens nothing, but makes the predictions alike.
+    # A stream of one class raises no variance, but it makes all predictions similar.
     sameness = (constant_share(logits) / MOST_BIAS).clamp(0, 1) ** 4
     return (1 - skew) * (1 - sameness), SPREAD_POWER * skew * spread
 
@@ -56,7 +56,7 @@ def relative_spread(features: Tensor, text: Tensor) -> Tensor:
 
 
 def constant_share(logits: Tensor) -> Tensor:
-    """How much of what the predictions say is the same for every image, from 0 to 1."""
+    """The share of the predictions' information that is the same for every image."""
     most = math.log(logits.shape[-1])
     constant = most - entropy(logits.log_softmax(dim=-1).logsumexp(dim=0))
     return (constant + TINY) / (most - entropy(logits).mean() + TINY).clamp(min=TINY)

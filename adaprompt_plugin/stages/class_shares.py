@@ -1,4 +1,4 @@
-"""Tells how frequent each class is from how much the prompts favour it, and corrects for both."""
+"""Separates each class's true frequency from the prompts' bias, and corrects for both."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from .base import Pool, ShiftStage
 from .class_prior import judge_balance
 
 ROUNDS = 4
-HALF_STRENGTH = 8  # A handful of images says little about shares.
+HALF_STRENGTH = 8  # The pool size at which the correction has half its strength.
 
 
 @STAGES.register_module()
@@ -18,7 +18,7 @@ class ClassShares(ShiftStage):
     """Adds one number to each class's logit. It assumes nothing about the balance of the classes.
 
     Args:
-        debias: The most that is removed of the mean logits which the shares do not explain.
+        debias: The largest fraction to remove of the mean logits that the shares do not explain.
         prior: Whether frequent classes are favoured, by Bayes's rule.
     """
 
@@ -32,10 +32,10 @@ class ClassShares(ShiftStage):
         text = pool.text - pool.text.mean(dim=0)
         centred = pool.logits - pool.logits.mean(dim=-1, keepdim=True)
         offsets = centred.mean(dim=0)
-        # Offsets are a bias only as far as they draw predictions. On clean photos they hardly do.
+        # An offset counts as bias only if it attracts predictions. On clean photos it hardly does.
         slope = offsets @ log_shares(probabilities) / (offsets @ offsets + TINY)
         bias_share = (2 * slope).clamp(0, 1)
-        # Unsure predictions also pile up in a few classes, and there a prior would feed the bias.
+        # Unsure predictions also pile up in a few classes, where a prior would add to the bias.
         power = self.prior * probabilities.amax(dim=-1).mean()
 
         self.bias = torch.zeros_like(self.bias)
@@ -57,12 +57,12 @@ class ClassShares(ShiftStage):
 
 
 def log_shares(members: Tensor) -> Tensor:
-    """Smoothed, so that no class is ever ruled out."""
+    """The log of each class's share, smoothed so that no class is ruled out."""
     return (members.mean(dim=0) + 1 / (2 * members.shape[1])).log()
 
 
 def unevenness(members: Tensor) -> Tensor:
-    """0 for even classes and 1 for a single one, by the chance that two images are classmates."""
+    """0 for balanced classes and 1 for a single class, from the rate of same-class pairs."""
     images, classes = members.shape
     chance = (same_class_pairs(members) / max(1, images - 1)).clamp(min=1 / classes)
     return (classes - 1 / chance) / (classes - 1)

@@ -1,4 +1,4 @@
-"""A linear discriminant on the pseudo-labels, which finds what the text cannot see."""
+"""A linear discriminant on the pseudo-labels, which captures what the text misses."""
 
 import torch
 from torch import Tensor
@@ -14,10 +14,10 @@ SHRINKAGE, ROUNDS = 0.3, 3
 
 @STAGES.register_module()
 class Discriminant(LinearStage):
-    """Adds each image's whitened likeness to each class, as far as the classes look balanced.
+    """Adds each image's whitened similarity to each class, if the classes look balanced.
 
     Args:
-        strength: In logits per standard deviation.
+        strength: The weight of the similarity, in logits per standard deviation.
     """
 
     def __init__(self, strength: float = 5.0) -> None:
@@ -37,11 +37,11 @@ class Discriminant(LinearStage):
 
 
 def whitener(centred: Tensor) -> Tensor:
-    """The matrix A for which `centred @ A.T` has unit covariance, but for the shrinkage."""
+    """The matrix A for which `centred @ A.T` has unit covariance, apart from the shrinkage."""
     covariance = centred.T @ centred / len(centred)
     identity = torch.eye(len(covariance), device=centred.device)
     ridge = SHRINKAGE * covariance.diagonal().mean() + TINY / len(covariance)
-    factor = torch.linalg.cholesky_ex(covariance + ridge * identity).L  # _ex: no wait on a GPU.
+    factor = torch.linalg.cholesky_ex(covariance + ridge * identity).L  # _ex avoids a GPU sync.
     return torch.linalg.solve_triangular(factor, identity, upper=False)
 
 

@@ -8,20 +8,20 @@ from ..ops.formulas import TINY
 from ..ops.neighbours import nearest, undirected
 from ..registry import STAGES
 from ..utils.errors import require_count
-from .base import LinearStage, Pool, ridge_imitation
+from .base import LinearStage, Pool, ridge_regression
 
 ROUNDS = 4
-OWN_SAY = 0.15  # Left to an image's own logits, which know best how doubtful it is.
-LOGITS_WEIGHT = 0.5  # Beside the features, so that what tells the classes apart counts more.
+OWN_WEIGHT = 0.15  # The weight of an image's own logits, which best reflect its uncertainty.
+LOGITS_WEIGHT = 0.5  # The weight of the logits in the embedding, next to the features.
 LOGITS_PER_PROBABILITY = 5  # About the inverse slope of a softmax, for an unsure image.
 
 
 @STAGES.register_module()
 class NeighbourVote(LinearStage):
-    """Smooths the pool's probabilities over a graph. Other images get a linear imitation of that.
+    """Smooths the pool's probabilities over a graph. New images get a linear approximation.
 
     Args:
-        neighbours: The most that an image links to.
+        neighbours: The maximum number of neighbours of an image.
     """
 
     def __init__(self, neighbours: int = 10) -> None:
@@ -30,29 +30,29 @@ class NeighbourVote(LinearStage):
 
     def fit(self, pool: Pool) -> None:
         centred, own = pool.features - pool.features.mean(dim=0), pool.logits.softmax(dim=-1)
-        rows = nearest(positions(centred, pool.method_logits), self.neighbours)[1]
+        rows = nearest(_embeddings(centred, pool.method_logits), self.neighbours)[1]
         graph, voted = undirected(link_weights(rows, own), rows), own
         total = 1 + graph @ torch.ones_like(own[:, :1])
         for _ in range(ROUNDS):
             voted = (graph @ voted).add_(own).div_(total)
 
         change = LOGITS_PER_PROBABILITY * (voted - own)
-        self.weight, self.bias = ridge_imitation(pool.features, change)
+        self.weight, self.bias = ridge_regression(pool.features, change)
         pool.unseen = self.classify(pool.features, pool.logits)
-        pool.logits = torch.lerp(voted.clamp(min=TINY**2).log(), pool.logits, OWN_SAY)
+        pool.logits = torch.lerp(voted.clamp(min=TINY**2).log(), pool.logits, OWN_WEIGHT)
 
 
-def positions(centred: Tensor, logits: Tensor) -> Tensor:
+def _embeddings(centred: Tensor, logits: Tensor) -> Tensor:
     logits = logits - logits.mean(dim=0)
     logits = F.normalize(logits - logits.mean(dim=-1, keepdim=True), dim=-1)
     return F.normalize(torch.cat([F.normalize(centred), LOGITS_WEIGHT * logits], dim=-1))
 
 
 def link_weights(rows: Tensor, probabilities: Tensor) -> Tensor:
-    """How far each of an image's neighbours, nearest first, can be taken for a classmate."""
-    classmates = (probabilities * (probabilities.sum(dim=0) - probabilities)).sum(dim=-1)
+    """Weight each neighbour, nearest first, by how likely it is to share the image's class."""
+    same_class = (probabilities * (probabilities.sum(dim=0) - probabilities)).sum(dim=-1)
     ranks = torch.arange(1, rows.shape[1] + 1, device=rows.device)
-    weights = torch.exp(-2 * ranks / (classmates[:, None].clamp(min=0) + TINY))
+    weights = torch.exp(-2 * ranks / (same_class[:, None].clamp(min=0) + TINY))
     images = torch.arange(len(rows), device=rows.device)
     mutual = (rows[rows] == images[:, None, None]).any(dim=-1)
     weights = weights * torch.where(mutual, 0.5, 0.25)

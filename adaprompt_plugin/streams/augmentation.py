@@ -13,7 +13,7 @@ def _affine(image: Image.Image, *coefficients: float) -> Image.Image:
     return image.transform(image.size, Image.Transform.AFFINE, coefficients, BILINEAR)
 
 
-# Each takes a level u, from 0.1 to 1 with a random sign.
+# Each operation takes a level u, from 0.1 to 1 with a random sign.
 OPERATIONS: tuple[Callable[[Image.Image, float], Image.Image], ...] = (
     lambda image, u: ImageOps.autocontrast(image),
     lambda image, u: ImageOps.equalize(image),

@@ -1,6 +1,7 @@
 """Image features kept on disk, so that a second run skips decoding and encoding.
 
-They lie in `<cache>/features/v3-<encoder>/<shelf>/`, under a key made from the image's content.
+They are in `<cache>/features/v3-<encoder>/<partition>/`, keyed by the image's content. A partition
+holds one domain, so that a run reads the index of only the domains that it uses.
 """
 
 import hashlib
@@ -20,7 +21,7 @@ from ..utils.shards import Shards
 FORMAT = 3
 FLUSH_IMAGES, FLUSH_SECONDS = 4096, 60
 
-Place = tuple[str, bytes]  # A shelf, and an image's key.
+Address = tuple[str, bytes]  # A partition, and the key of an image in it.
 
 
 def cache_bytes() -> int:
@@ -29,13 +30,13 @@ def cache_bytes() -> int:
 
 
 def clear_cache() -> None:
-    """Safe while jobs run: they encode what they no longer find."""
+    """Delete the cache. This is safe while jobs run, since they encode whatever is missing."""
     if features_dir().exists():
         shutil.rmtree(features_dir())
 
 
 def image_key(fingerprint: str, *reading: object) -> bytes:
-    """`reading` is whatever else decides the pixels that a file is read as."""
+    """The cache key of an image. `reading` holds the settings that affect its decoding."""
     return hashlib.sha256(repr((fingerprint, reading, DECODING)).encode()).digest()[:16]
 
 
@@ -44,7 +45,7 @@ class FeatureCache:
 
     def __init__(self, root: Path, encoder: str, dim: int) -> None:
         self.folder, self.dim = root / f'v{FORMAT}-{encoder}', dim
-        self._shelves: dict[str, Shards] = {}
+        self._partitions: dict[str, Shards] = {}
         self._pending: dict[str, list[tuple[bytes, np.ndarray]]] = {}
         self._flushed_at = time.monotonic()
         self._writable = True
@@ -52,15 +53,15 @@ class FeatureCache:
             for folder in root.glob(f'v{earlier}-{"[0-9a-f]" * 16}'):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def get(self, shelf: str, key: bytes) -> np.ndarray | None:
-        """None also for a damaged feature, which is then made again."""
-        return next(self._shards(shelf).find(key), None)
+    def get(self, partition: str, key: bytes) -> np.ndarray | None:
+        """The cached feature, or None if it is missing or damaged."""
+        return next(self._shards(partition).find(key), None)
 
-    def add(self, places: Sequence[Place | None], features: np.ndarray) -> None:
-        for place, feature in zip(places, features, strict=True):
-            if place and self._writable and np.isfinite(feature).all():
-                shelf, key = place
-                self._pending.setdefault(shelf, []).append((key, feature))
+    def add(self, addresses: Sequence[Address | None], features: np.ndarray) -> None:
+        for address, feature in zip(addresses, features, strict=True):
+            if address and self._writable and np.isfinite(feature).all():
+                partition, key = address
+                self._pending.setdefault(partition, []).append((key, feature))
         overdue = time.monotonic() - self._flushed_at > FLUSH_SECONDS
         if overdue or sum(map(len, self._pending.values())) >= FLUSH_IMAGES:
             self.flush()
@@ -68,14 +69,14 @@ class FeatureCache:
     def flush(self) -> None:
         pending, self._pending, self._flushed_at = self._pending, {}, time.monotonic()
         try:
-            for shelf, entries in pending.items():
-                self._shards(shelf).write(entries)
+            for partition, entries in pending.items():
+                self._shards(partition).write(entries)
         except UserError as error:
             self._writable = False
-            warn(f'Going on without storing features. {error}')
+            warn(f'Going on without caching features. {error}')
 
-    def _shards(self, shelf: str) -> Shards:
-        if shelf not in self._shelves:
-            folder = self.folder / digest(shelf)
-            self._shelves[shelf] = Shards(folder, '.features', ('<f4', self.dim))
-        return self._shelves[shelf]
+    def _shards(self, partition: str) -> Shards:
+        if partition not in self._partitions:
+            folder = self.folder / digest(partition)
+            self._partitions[partition] = Shards(folder, '.features', ('<f4', self.dim))
+        return self._partitions[partition]

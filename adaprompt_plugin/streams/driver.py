@@ -11,7 +11,7 @@ from .loader import Batch
 
 
 class Progress:
-    """Counts images, and tells the speed and the time left after every `interval` seconds."""
+    """Counts images, and reports the speed and the time left every `interval` seconds."""
 
     def __init__(self, total: int, tell: Callable[[str], None], interval: float = 10) -> None:
         self.total, self.tell, self.interval = total, tell, interval
@@ -37,10 +37,10 @@ def drive(
     stop: StopRequest | None = None,
     enough: Callable[[], bool] | None = None,
 ) -> None:
-    """Hand each batch to `predict`, until the loader ends, `stop` is asked for, or it is `enough`.
+    """Call `predict` on each batch, until a signal arrives or `enough()` returns True.
 
-    `predict` returns True where a line of progress is due at once.
-    However it ends, the loader's workers end with it and its new features are stored.
+    If `predict` returns True, progress is reported at once. However the loop ends, the loader's
+    workers are shut down and its new features are written to the cache.
     """
     waited = loader.seconds['data']
     with closing(iter(loader)) as batches:

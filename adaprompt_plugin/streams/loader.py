@@ -25,7 +25,7 @@ MOST_WORKERS = 12
 class Batch(dict[str, Any]):
     """mmpretrain's `inputs` and `data_samples`, with `samples`: (domain, row, label) of each image.
 
-    Where stored features have spared the decoding, `inputs` are read when they are asked for.
+    If the features came from the cache, `inputs` is decoded only when it is first accessed.
     """
 
     reader: BatchReader
@@ -38,7 +38,7 @@ class Batch(dict[str, Any]):
     def __missing__(self, key: str) -> Tensor:
         if key != 'inputs':
             raise KeyError(key)
-        self[key] = replace(self.reader, store=None, views=1)[self['samples']][key]
+        self[key] = replace(self.reader, cache=None, views=1)[self['samples']][key]
         return self[key]
 
     def __contains__(self, key: object) -> bool:
@@ -50,13 +50,13 @@ class Batch(dict[str, Any]):
 
 @dataclass
 class BatchLoader:
-    """Yields a `Batch` for each array in `batches`, with what `prepare` makes of its pixels.
+    """Yields a `Batch` for each array in `batches`, with the result of `prepare` on its pixels.
 
     Args:
-        prepared: The key for that.
-        options: Of torch's DataLoader. By default it has no workers on a CPU, whose cores are
-            busy encoding, and enough to keep a GPU fed.
-        on_unreadable: If given, it is told of such an image, and the batch goes on without it.
+        prepared: The key under which a batch holds that result.
+        options: Arguments of torch's DataLoader. By default there are no workers on a CPU, whose
+            cores are busy encoding, and enough to keep a GPU fed.
+        on_unreadable: If given, it is called for each unreadable image, which is then skipped.
     """
 
     reader: BatchReader
@@ -66,7 +66,7 @@ class BatchLoader:
     device: torch.device
     options: dict[str, Any] = field(default_factory=dict)
     on_unreadable: Callable[[Unreadable], None] | None = None
-    # The host's, spent on 'data' and to 'encode'. A GPU's work is in it only if `prepare` waits.
+    # Host seconds for 'data' and 'encode'. They include GPU work only if `prepare` waits for it.
     seconds: Any = field(default_factory=Counter)
 
     def __iter__(self) -> Generator[Batch, None, None]:
@@ -77,17 +77,16 @@ class BatchLoader:
                     if (batch := self._assemble(encoded))['data_samples']:
                         yield batch
         finally:
-            if self.reader.store:
-                self.reader.store.flush()
+            if self.reader.cache:
+                self.reader.cache.flush()
                 self.reader.catalog.save()
 
     def _read(self) -> Generator[dict[str, Any], None, None]:
         on_gpu = self.device.type == 'cuda'
         workers = min(MOST_WORKERS, _cores() - 1, len(self.batches) // 2) if on_gpu else 0
         options = {'num_workers': workers, **self.options}
-        if (
-            multiprocessing.current_process().daemon
-        ):  # Such as a task queue's: it can have no child.
+        # A daemon, such as a task queue's worker, cannot have children.
+        if multiprocessing.current_process().daemon:
             options = dict(num_workers=0)
         options['pin_memory'] = on_gpu and options.get('pin_memory', True)
         options['worker_init_fn'] = partial(_start_worker, options.get('worker_init_fn'))
@@ -97,7 +96,7 @@ class BatchLoader:
                 batch_size=None,
                 sampler=self.batches,
                 collate_fn=dict,
-                generator=torch.Generator(),  # Leaves the global generator alone.
+                generator=torch.Generator(),  # This keeps the global generator unchanged.
                 **options,
             )
         )
@@ -108,11 +107,11 @@ class BatchLoader:
                 self.seconds['data'] += time.perf_counter() - start
                 yield batch
         finally:
-            if options['num_workers']:  # They ignore the SIGTERM that would end them at exit.
+            if options['num_workers']:  # Our workers ignore the SIGTERM that torch sends at exit.
                 iterator._shutdown_workers()
 
     def _overlapped(self, read: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """The GPU encodes the next batch while the host takes the method through this one."""
+        """Encode the next batch on the GPU while the method processes the current one."""
         main, side = torch.cuda.current_stream(self.device), torch.cuda.Stream(self.device)
         side.wait_stream(main)
         previous = None
@@ -142,17 +141,17 @@ class BatchLoader:
                 raise error
             self.on_unreadable(error)
         self.reader.catalog.unsaved += read.pop('examined')
-        stored, places = read.pop('stored'), read.pop('places', None)
-        if self.reader.store and places:
-            self.reader.store.add(places, read['features'].cpu().numpy())
-        if stored:
-            hit = np.isin(range(len(read['samples'])), list(stored))
-            parts = [read['features']] if places else []
-            parts.append(torch.from_numpy(np.stack(list(stored.values()))).to(self.device))
+        cached, addresses = read.pop('cached'), read.pop('addresses', None)
+        if self.reader.cache and addresses:
+            self.reader.cache.add(addresses, read['features'].cpu().numpy())
+        if cached:
+            hit = np.isin(range(len(read['samples'])), list(cached))
+            parts = [read['features']] if addresses else []
+            parts.append(torch.from_numpy(np.stack(list(cached.values()))).to(self.device))
             read['features'] = torch.cat(parts)[hit.argsort(kind='stable').argsort()]
-        if stored or self.reader.views > 1:
+        if cached or self.reader.views > 1:
             read.pop('inputs', None)
-        batch = Batch(read, stored_images=len(stored))
+        batch = Batch(read, stored_images=len(cached))
         batch.reader = self.reader
         return batch
 
@@ -164,7 +163,7 @@ def _cores() -> int:
 
 
 def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    """Slurm and Ctrl-C signal every process. Workers must outlast it, while the work is saved."""
+    """Make a worker ignore stop signals, so that it lives until the run has saved its work."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if then:

@@ -1,4 +1,4 @@
-"""The loader that a method needs: its backbone's preprocessing, its views, features or pixels."""
+"""Building the loader for a method, with the preprocessing, views and inputs that it needs."""
 
 import typing
 from collections import Counter
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from ..datasets.base import WHOLE, Domain, classes_of
 from ..datasets.samples import Samples, extra_steps
 from ..images.catalog import Catalog
-from ..images.decoding import Source
+from ..images.sources import Source
 from ..utils.errors import UserError
 from ..utils.files import features_dir
 from ..utils.log import warn
@@ -50,25 +50,25 @@ def load_images(
     seed: int,
     catalog: Catalog,
 ) -> BatchLoader:
-    """A user's own images in the `order` of these rows. They use the cache if `catalog` does."""
+    """Load a user's images in `order`. The feature cache is used if `catalog` is cached."""
     samples = Samples([Domain(WHOLE, images, np.full(len(images), -1), upright=True)])
     rows, size = np.c_[np.zeros_like(order), order], _images_in(batch_size, model)
-    batches, store = [rows[start : start + size] for start in range(0, len(rows), size)], None
-    if catalog.stored and not model.obstacle_to_caching():
+    batches, cache = [rows[start : start + size] for start in range(0, len(rows), size)], None
+    if catalog.cached and not model.obstacle_to_caching():
         _choose_tower(model, samples, rows, seed, catalog)
-        store = _store_for(model)
-    return _batch_loader(model, samples, batches, seed, store=store, catalog=catalog)
+        cache = _cache_for(model)
+    return _batch_loader(model, samples, batches, seed, cache=cache, catalog=catalog)
 
 
 def shuffled_rows(images: int, seed: int) -> np.ndarray:
-    """The order in which a test would play a data set of so many images."""
+    """The order in which a test run would visit a data set of this many images."""
     return generator(seed, WHOLE).permutation(np.arange(images))
 
 
 def _choose_tower(
     model: Consumer, samples: Samples, rows: np.ndarray, seed: int, catalog: Catalog
 ) -> None:
-    """Under `--fast` the first images decide on the tower, which the store and the record name."""
+    """Under `--fast`, choose the tower now, since the cache key and the record depend on it."""
     if model.backbone.awaits_fast_tower:
         reader = _reader(model, samples, seed, catalog=catalog)
         size = model.backbone.fast_sample_size
@@ -77,7 +77,7 @@ def _choose_tower(
             model.prepare(batch['inputs'].flatten(0, -4)[:: model.views])
 
 
-def _store_for(model: Consumer) -> FeatureCache:
+def _cache_for(model: Consumer) -> FeatureCache:
     return FeatureCache(features_dir(), model.backbone.feature_key(), model.backbone.dim)
 
 
@@ -92,7 +92,7 @@ def _is_jpeg(image: Source) -> bool:
 
 
 def _images_in(batch_size: int, model: Consumer) -> int:
-    """Views count towards the batch size. Methods that use them treat each image alone."""
+    """The images per batch. Views count towards the batch size."""
     return max(1, batch_size // model.views)
 
 
@@ -111,9 +111,9 @@ def _batch_loader(
 
 
 class StreamLoader:
-    """The test data loader: what `source` samples and collates, as `protocol` lays it out.
+    """The test data loader. It follows `source`'s sampler and collate function, and `protocol`.
 
-    `streams` are all of the run's. It yields what is left of those in `playing`.
+    `streams` lists all streams of the run. Iterating yields the remaining batches of `playing`.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class StreamLoader:
         seed: int,
         given: Sequence[str],
     ) -> None:
-        """`given` are the keys that the config set. For the others, we have better defaults."""
+        """`given` lists the loader keys that the config set. The others get our own defaults."""
         self.model: Any = model
         self.protocol, self.seed = protocol, seed
         self.dataset, self.sampler = source.dataset, source.sampler
@@ -147,7 +147,7 @@ class StreamLoader:
         self.plan()
 
     def plan(self) -> None:
-        """Lay out streams on which nothing is done yet."""
+        """Plan the streams afresh, with no batch done."""
         self.streams = self.playing = plan_streams(
             self.segments,
             _images_in(self.batch_size, self.model),
@@ -160,16 +160,16 @@ class StreamLoader:
 
     def __iter__(self) -> Generator[Batch, None, None]:
         left = [batch for stream in self.playing for batch in stream.batches()[stream.position :]]
-        store = _store_for(self.model) if self.uses_store() else None
-        reading = dict(collate=self.collate, store=store, catalog=self.catalog)
+        cache = _cache_for(self.model) if self.uses_cache() else None
+        reading = dict(collate=self.collate, cache=cache, catalog=self.catalog)
         loader = _batch_loader(self.model, self.samples, left, self.seed, **reading)
         loader.options, loader.seconds = self.options, self.seconds
         return loader.__iter__()
 
     @cached_property
     def catalog(self) -> Catalog:
-        """It has surveyed the run's files. JPEGs have 8 bits, and can wait for their turn."""
-        catalog, domains = Catalog(stored=self.store_features is not False), self.samples.domains
+        """The catalog of the run's files. JPEGs always have 8 bits, so they need no survey."""
+        catalog, domains = Catalog(cached=self.store_features is not False), self.samples.domains
         with_files = [n for n, d in enumerate(domains) if not isinstance(d.images, np.ndarray)]
         rows = np.concatenate([stream.samples[:, :2] for stream in self.streams])
         images = (domains[n].images[row] for n, row in rows[np.isin(rows[:, 0], with_files)])
@@ -177,24 +177,24 @@ class StreamLoader:
         return catalog
 
     def choose_tower(self) -> None:
-        """By the run's first batch, so that every rank and a resumed run choose alike."""
+        """Choose the fast tower on the run's first batch, so that all ranks and resumes agree."""
         for stream in self.streams[:1]:
             _choose_tower(self.model, self.samples, stream.batches()[0], self.seed, self.catalog)
 
     def undecoded(self, rows: np.ndarray) -> Batch:
-        """A batch that was played elsewhere, for those who are to score it."""
+        """A batch without pixels, for scoring predictions that another rank or run has made."""
         batch = Batch(samples=rows, data_samples=self.samples.packed(rows))
         fit = self.model.backbone.fit
         batch.reader = BatchReader(self.samples, fit, seed=self.seed, catalog=self.catalog)
         return batch
 
-    def uses_store(self) -> bool:
+    def uses_cache(self) -> bool:
         obstacle = _obstacle_to_caching(self.model, self.dataset, self.collate)
         if obstacle and self.store_features:
-            raise UserError(f'Stored features cannot be used: {obstacle}. Unset store_features.')
+            raise UserError(f'The feature cache cannot be used: {obstacle}. Unset store_features.')
         return not obstacle and self.store_features is not False
 
     @property
     def stream(self) -> Stream:
-        """The one that the next batch belongs to."""
+        """The stream that the next batch belongs to."""
         return next(stream for stream in self.playing if not stream.finished)

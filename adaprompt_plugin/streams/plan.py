@@ -1,4 +1,4 @@
-"""A stream runs from one fresh start to the next. It is never split between ranks."""
+"""A stream is the images between two complete resets. It is never split between ranks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,18 +9,18 @@ import numpy as np
 
 @dataclass
 class Stream:
-    """Its plan, and the predictions so far."""
+    """A stream's images and batches, and the predictions so far."""
 
     number: int
     samples: np.ndarray  # (domain, row, label) of each image, in order
     edges: list[int]  # Batch i is samples[edges[i] : edges[i + 1]].
     resets: set[int]  # The batches before which the method is reset.
-    position: int = 0  # Batches done.
+    position: int = 0  # The number of batches that are done.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
-    state: dict[str, Any] | None = None  # The method's, at `position`.
+    state: dict[str, Any] | None = None  # The method's state at `position`.
     peak_memory: int = 0
     stored_images: int = 0
-    loading_seconds: float | None = 0  # To read and encode. Older snapshots do not tell.
+    loading_seconds: float | None = 0  # Time to read and encode. Older snapshots lack it.
 
     @property
     def finished(self) -> bool:
@@ -38,7 +38,7 @@ class Stream:
         return np.split(self.samples, self.edges[1:-1])
 
     def record(self, **values: np.ndarray) -> None:
-        """Add one batch's values, one an image."""
+        """Record one batch's values, one for each image."""
         batch = slice(*self.edges[self.position : self.position + 2])
         for name, value in values.items():
             if name not in self.columns:
@@ -64,17 +64,19 @@ def plan_streams(
     return streams
 
 
-def deal(streams: Sequence[Stream], ranks: int) -> list[list[Stream]]:
-    """The unfinished streams, longest first, each to the rank with the least work."""
-    hands: list[list[Stream]] = [[] for _ in range(ranks)]
+def assign_to_ranks(streams: Sequence[Stream], ranks: int) -> list[list[Stream]]:
+    """Assign each unfinished stream, longest first, to the rank with the least work."""
+    assigned: list[list[Stream]] = [[] for _ in range(ranks)]
     for stream in sorted(streams, key=lambda stream: -stream.images_left):
         if not stream.finished:
-            min(hands, key=lambda hand: sum(held.images_left for held in hand)).append(stream)
-    return [sorted(hand, key=lambda stream: stream.number) for hand in hands]
+            min(assigned, key=lambda share: sum(other.images_left for other in share)).append(
+                stream
+            )
+    return [sorted(share, key=lambda stream: stream.number) for share in assigned]
 
 
 def join(streams: Sequence[Stream]) -> dict[str, np.ndarray]:
-    """The columns of finished streams, end to end."""
+    """Concatenate the columns of finished streams."""
     domain, row, label = np.concatenate([stream.samples for stream in streams]).T
     columns = {
         name: np.concatenate([s.columns[name] for s in streams]) for name in streams[0].columns

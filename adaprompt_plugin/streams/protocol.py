@@ -24,10 +24,10 @@ class Protocol:
         gradual: Play each corruption at severities 1, 2, 3, 4, 5, 4, 3, 2, 1.
         mixed: Pool the domains and shuffle them as one.
         order: 'as_is', 'class_sorted', or 'dirichlet' for label shift.
-        concentration: Of that Dirichlet distribution. Lower is more skewed.
-        classes: Only these are present: their names, or how many to draw by the seed.
-        limit: The most images of each domain.
-        batch_size: Takes the place of the data loader's.
+        concentration: The parameter of the Dirichlet distribution. Lower is more skewed.
+        classes: The classes to keep, as names or as a number to draw with the seed.
+        limit: The maximum number of images from each domain.
+        batch_size: If given, it overrides the data loader's batch size.
     """
 
     reset: bool = True
@@ -52,7 +52,7 @@ class Protocol:
 
     @property
     def name(self) -> str:
-        """Made from the options, so that it cannot disagree with them."""
+        """The name is derived from the options, so that it cannot disagree with them."""
         parts = {
             'gradual': self.gradual,
             'mixed': self.mixed,
@@ -83,9 +83,9 @@ class Protocol:
     def segments(
         self, domains: Sequence[Domain], classes: Sequence[str], seed: int, order: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Named stretches that no batch spans, each an array of (domain, row, label).
+        """The named segments, each an array of (domain, row, label). No batch spans two.
 
-        `order` is the sampler's: (domain, row) of each image.
+        `order` holds the (domain, row) of each image, in the sampler's order.
         """
         present, kept = self._present(classes, seed), np.zeros(len(order), bool)
         samples = np.c_[order, np.zeros(len(order), int)]
@@ -143,7 +143,7 @@ def _dirichlet_order(
     classes, dense = np.unique(labels, return_inverse=True)
     count = len(classes)
     chunk_of = np.empty(len(labels), dtype=int)
-    # A short stream may never give every chunk its 10 images. Then the last draw stands.
+    # A short stream may never give every chunk 10 images. We then keep the last draw.
     for _ in range(DIRICHLET_ATTEMPTS):
         sizes = np.zeros(count, dtype=int)
         for label in range(count):

@@ -17,16 +17,17 @@ from ..images.catalog import Catalog
 from ..images.decoding import pillow_settings
 from ..utils.errors import UserError
 from .augmentation import random_views
-from .cache import FeatureCache, Place, image_key
+from .cache import Address, FeatureCache, image_key
 
 MAX_ASPECT = 200  # Resizing a thinner strip to the model's height could fill the memory.
 THREADS = 8  # The most images that are decoded at once.
 
-Item = tuple[Any, Place | None, np.ndarray]  # A data sample, and its stored feature or its pixels.
+# A data sample, its cache address, and its cached feature or its pixels.
+Item = tuple[Any, Address | None, np.ndarray]
 
 
 class Unreadable(UserError):
-    """A fault of one image, which the others need not share."""
+    """One image cannot be read. The rest of its batch may still be usable."""
 
     row: int  # The image's position in its domain.
 
@@ -35,8 +36,8 @@ class Unreadable(UserError):
 class BatchReader:
     """`reader[rows]` reads an array whose first columns are (domain, row).
 
-    It gives `data_samples` of the images that could be read, and `errors` for the rest. `stored`
-    has the features that the store holds, by position, and `inputs` the pixels of the others.
+    The result has `data_samples` for the readable images and `errors` for the rest. `cached` maps
+    positions to the features found in the cache, and `inputs` has the pixels of the other images.
     """
 
     samples: Samples
@@ -45,66 +46,68 @@ class BatchReader:
     augmix: bool = False
     seed: int = 0
     collate: Callable[[list[dict[str, Any]]], Any] | None = None
-    store: FeatureCache | None = None
+    cache: FeatureCache | None = None
     needed_side: int | None = None  # Under `--fast`: JPEGs are decoded smaller, several at once.
     catalog: Catalog = field(default_factory=Catalog)
 
     def __getitem__(self, rows: np.ndarray) -> dict[str, Any]:
-        readable, pixels, places, errors = [], [], [], []
+        readable, pixels, addresses, errors = [], [], [], []
         samples: list[Any] = []
-        stored = {}
+        cached = {}
         for position, item in enumerate(self._read_all(rows[:, :2].tolist())):
             if isinstance(item, UserError):
                 errors.append(item)
                 continue
-            sample, place, values = item
+            sample, address, values = item
             if values.ndim == 1:
-                stored[len(samples)] = values
+                cached[len(samples)] = values
             else:
                 pixels.append(values)
-                places.append(place)
+                addresses.append(address)
             readable.append(position)
             samples.append(sample)
-        batch = dict(data_samples=samples, samples=rows[readable], stored=stored, errors=errors)
+        batch = dict(data_samples=samples, samples=rows[readable], cached=cached, errors=errors)
         # A worker's catalog is a copy, so the main process saves what it has learnt.
         batch['examined'], self.catalog.unsaved = self.catalog.unsaved, []
         if pixels:
-            batch.update(inputs=torch.from_numpy(np.stack(pixels)).movedim(-1, -3), places=places)
+            batch.update(
+                inputs=torch.from_numpy(np.stack(pixels)).movedim(-1, -3), addresses=addresses
+            )
         return self._collated(batch, self.collate) if self.collate and pixels else batch
 
     def _read_all(self, rows: list[list[int]]) -> Iterable[Item | UserError]:
         if not self.needed_side or not all(self._is_independent(*row) for row in rows):
             return map(self._read, rows)
-        # Threads that leave these settings in any order could not restore them.
+        # The settings are global, so we apply them once here and not in each thread.
         with pillow_settings(), ThreadPoolExecutor(min(THREADS, torch.get_num_threads())) as pool:
             return list(pool.map(self._read, rows))
 
     def _is_independent(self, index: int, row: int) -> bool:
-        """Views and a user's steps share the global generators. PIL images may share a file."""
+        """Whether a thread can read this image without sharing a generator or an open file."""
         is_open = isinstance(self.samples.domains[index].images[row], Image.Image)
         return self.views == 1 and not self.samples.steps(index, row) and not is_open
 
     def _read(self, row: list[int]) -> Item | UserError:
-        sample, place = self.samples.info(*row), self._place(*row)
+        sample, address = self.samples.info(*row), self._address(*row)
         try:
-            feature = self.store.get(*place) if self.store and place else None
+            feature = self.cache.get(*address) if self.cache and address else None
             values = self._pixels(sample, *row) if feature is None else feature
-            return pack(sample), place, values
-        except UserError as error:  # Raised in a worker, it would grow a traceback.
+            return pack(sample), address, values
+        except UserError as error:  # If a worker raised it, torch would add a traceback.
             if isinstance(error, Unreadable):
                 error.row = row[1]
             return error
 
-    def _place(self, index: int, row: int) -> Place | None:
+    def _address(self, index: int, row: int) -> Address | None:
         domain = self.samples.domains[index]
-        # A program's own arrays seldom come twice, and would only fill the disk.
+        # In-memory images are not cached: they seldom recur, and would only fill the disk.
         cacheable = self.samples.dataset is not None or isinstance(domain.images[row], str)
-        if not (self.store and cacheable) or not (
+        if not (self.cache and cacheable) or not (
             fingerprint := self.catalog.fingerprint(domain.images[row])
         ):
             return None
         key = image_key(fingerprint, domain.upright, self.catalog.scaling(domain.images[row]))
-        return self.samples.shelf(index), key
+        return self.samples.partition(index), key
 
     def _pixels(self, sample: dict[str, Any], index: int, row: int) -> np.ndarray:
         """(height, width, 3), or (views, height, width, 3) with the plain view first."""
@@ -145,7 +148,7 @@ class BatchReader:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Make an image's draws its own: the same in any batch, worker, rank or resumed run."""
+    """Seed the global generators, so that an image's random draws are the same in every run."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

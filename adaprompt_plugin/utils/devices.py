@@ -1,4 +1,4 @@
-"""The device that a run takes: which, why, how exact, and how much of its memory was used."""
+"""Choosing the device of a run, describing it, and controlling its precision and memory."""
 
 import ctypes
 import gc
@@ -55,7 +55,7 @@ def _why_no_gpu() -> str:
 
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
-    """A GPU would round float32 to TF32's ten bits, in convolutions even by default."""
+    """Turn off TF32, which a GPU uses for float32 convolutions by default."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     switches = [
         (cudnn, 'allow_tf32', True, False),
@@ -65,7 +65,7 @@ def exact_float32(device: torch.device) -> Iterator[None]:
     ]
     with ExitStack() as afterwards:
         for owner, name, rounding, exact in switches if device.type == 'cuda' else ():
-            with suppress(RuntimeError):  # Once a newer switch is used, the older cannot be read.
+            with suppress(RuntimeError):  # torch refuses the older flag once the newer was set.
                 if getattr(owner, name, None) == rounding:
                     setattr(owner, name, exact)
                     afterwards.callback(setattr, owner, name, rounding)
@@ -73,15 +73,15 @@ def exact_float32(device: torch.device) -> Iterator[None]:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Whether it has instructions for that. Emulated bfloat16 is slower than float32."""
+    """Whether the CPU has bfloat16 instructions. Emulated bfloat16 is slower than float32."""
     if platform.machine().lower() in ('aarch64', 'arm64'):
-        # On Arm, oneDNN answers for the instructions. On x86 it would count emulation too.
+        # On Arm, oneDNN checks for real instructions. On x86 it would also accept emulation.
         return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def _from_glibc(name: str) -> Any:
-    """That function, or None with another C library."""
+    """The glibc function of this name, or None if the system has another C library."""
     try:
         return getattr(ctypes.CDLL(None), name, None)
     except (OSError, TypeError):  # Windows has no handle for the process's own symbols.
@@ -89,7 +89,7 @@ def _from_glibc(name: str) -> Any:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, and the next layer pays anew."""
+    """Stop glibc from returning large blocks to the system, which makes every layer slower."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := _from_glibc('mallopt'):
         mallopt(trim_threshold, 2**31 - 1)
@@ -97,7 +97,7 @@ def keep_freed_memory() -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes: the most that torch has held on a GPU, or that the process has held."""
+    """The peak memory in bytes: of torch's tensors on a GPU, or of the process on a CPU."""
     if device.type == 'cuda':
         return torch.cuda.max_memory_allocated(device)
     try:
@@ -111,7 +111,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def forget_peak_memory() -> None:
-    """For a process that goes on to another run. On a CPU, only Linux can do that."""
+    """Reset the peak before another run in this process. On a CPU, only Linux allows this."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()

@@ -1,4 +1,4 @@
-"""Hidden files that are being written, and clearing those that a killed run has left."""
+"""Drafts are hidden temporary files. This module makes them and clears abandoned ones."""
 
 import os
 import uuid
@@ -39,7 +39,7 @@ def clear_drafts(folder: Path) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Wait for a file or folder and hold it, if its file system has locks."""
+    """Lock a file or folder, waiting if necessary. Without file system locks, do nothing."""
     with ExitStack() as stack:
         with suppress(OSError):
             if fcntl:

@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend, told in one line."""
+"""Errors that the user can fix, each with a one-line message."""
 
 import difflib
 import math
@@ -9,11 +9,11 @@ import torch
 
 
 class UserError(ValueError):
-    """The commands print its message without a traceback."""
+    """An error whose message the commands print without a traceback."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
-    """The error for a name that is not among `known`, with the nearest one."""
+    """The error for a name that is not in `known`. It suggests the closest match."""
     by_lower = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
     if nearest:
@@ -22,7 +22,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
 
 
 def refuse_misspelt(path: object, names: Collection[str], known: Collection[str]) -> None:
-    """A config may hold variables of its own, but one so like a missing key was meant as it."""
+    """Refuse a config variable whose name is nearly that of a key which the config omits."""
     for name in sorted(set(names) - set(known)):
         for key in difflib.get_close_matches(name, set(known) - set(names), n=1, cutoff=0.88):
             raise UserError(f'{path} sets {name}, which nothing reads. Did you mean {key}?')
@@ -35,7 +35,7 @@ def abridge(names: Iterable[str], most: int = 5) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote inside one of ours."""
+    """The first line of a library's error, to quote in one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
 
 
@@ -51,7 +51,7 @@ def require_number(name: str, value: object, least: float = 0, most: float = mat
 
 
 class NotFinite(UserError):
-    """Of a batch, or of what a method makes of it."""
+    """A batch, or a method's output for it, contains NaN or infinity."""
 
 
 def require_finite(values: torch.Tensor) -> None:
@@ -74,7 +74,7 @@ def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
 
 @contextmanager
 def blaming(key: str) -> Iterator[None]:
-    """A value of the wrong kind fails wherever it is first used, with that place's own error."""
+    """Turn the error that a bad config value causes into a UserError that names `key`."""
     try:
         yield
     except UserError:
@@ -85,7 +85,7 @@ def blaming(key: str) -> Iterator[None]:
 
 @contextmanager
 def memory_bounded_by(setting: str) -> Iterator[None]:
-    """If memory runs out inside, name the setting to lower."""
+    """If memory runs out in this context, tell the user to lower `setting`."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Where the cache lives, and writing that never leaves half a file."""
+"""The location of the cache, and atomic, checksummed reading and writing of files."""
 
 import hashlib
 import io
@@ -35,9 +35,9 @@ def features_dir() -> Path:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` only once it is whole.
+    """Open a file that replaces `path` only after it has been written completely.
 
-    A link stays a link, and the file behind it keeps its mode and, where allowed, its owner.
+    If `path` is a link, its target is replaced. The mode is kept, and the owner where allowed.
     """
     target = _target(path)
     try:
@@ -62,7 +62,7 @@ _clear_drafts_once = lru_cache(clear_drafts)
 
 
 def _inherit_access(draft: Path, target: Path) -> None:
-    """Containers and network shares refuse these calls, each with an error of its own."""
+    """Copy the target's owner and mode to the draft, as far as the file system allows."""
     with suppress(OSError):
         old = target.stat()
         for owner in (old.st_uid, -1) if hasattr(os, 'chown') else ():
@@ -70,7 +70,7 @@ def _inherit_access(draft: Path, target: Path) -> None:
                 os.chown(draft, owner, old.st_gid)
                 break
         gid, mode = draft.stat().st_gid, stat.S_IMODE(old.st_mode)
-        if gid != old.st_gid:  # The new group gets no more than anybody had.
+        if gid != old.st_gid:  # The new group gets no more rights than all users had.
             mode &= ~stat.S_IRWXG | mode << 3
         draft.chmod(mode & allowed_bits(target.parent, gid))
 
@@ -84,7 +84,7 @@ def _target(path: PathLike) -> Path:
 
 
 def require_writable(path: PathLike, size: int = 4096) -> None:
-    """Find out before the long work, and not after it, whether so many bytes can be written."""
+    """Check that `size` bytes can be written at `path`, before any long work starts."""
     folder = _target(path).parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -100,7 +100,10 @@ def require_writable(path: PathLike, size: int = 4096) -> None:
 
 
 def refuse_overwriting(outputs: Mapping[str, Any], inputs: Iterable[tuple[str, Any]]) -> None:
-    """No output may be an input or another output, under any name. Each comes with its role."""
+    """Refuse an output that is the same file as an input or as another output.
+
+    Each path is paired with its role, such as '--out', for the error message.
+    """
 
     def identity(path: PathLike) -> object:
         try:
@@ -129,25 +132,25 @@ def write_json(path: PathLike, value: Any) -> None:
 
 
 def write_checked_json(path: PathLike, value: dict[str, Any]) -> None:
-    """With a `checksum` of its contents, however they are laid out."""
+    """Write `value` with a `checksum` that does not depend on the JSON formatting."""
     write_json(path, dict(value, checksum=digest(json.loads(json.dumps(value)))))
 
 
 def read_checked_json(path: PathLike, version: int) -> dict[str, Any]:
-    """Raises ValueError if the file is damaged. One without a checksum is taken as it is."""
+    """Raise ValueError if the file is damaged. A file without a checksum is trusted."""
     value = json.loads(text := Path(path).read_bytes())
     if not isinstance(value, dict) or type(value.get('format')) is not int:
         raise ValueError('it names no format')
     check_format(path, value['format'], version)
     if 'checksum' in value and value.pop('checksum') != digest(value):
-        if text.startswith(b'{\n "'):  # Our own layout. A program that edits it writes another.
+        if text.startswith(b'{\n "'):  # We format it this way, so no other program rewrote it.
             raise ValueError('its checksum does not match')
         warn(f'{path} was changed after it was written, and is taken as it is.')
     return value
 
 
 def write_tensors(path: PathLike, value: dict[str, Any]) -> None:
-    # Through memory, because torch.save reports a full disk as an internal error.
+    # We serialise to memory first, because torch.save reports a full disk as an internal error.
     buffer = io.BytesIO()
     crc32_before = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
@@ -164,7 +167,7 @@ def read_tensors(path: PathLike, kind: str, version: int) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:  # torch writes a CRC for each part, and checks none.
             whole = archive.testzip() is None
         value = whole and torch.load(path, map_location='cpu', weights_only=True)
-    except Exception:  # What torch raises depends on where the file stops making sense.
+    except Exception:  # torch raises different errors for different damage.
         value = None
     if not isinstance(value, dict) or value.get('kind') != kind:
         raise UserError(
@@ -184,7 +187,7 @@ def check_format(path: PathLike, found: object, version: int) -> None:
 
 
 def digest(value: Any) -> str:
-    """A short, stable name for a JSON-like value."""
+    """A short, stable hash of a JSON-like value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

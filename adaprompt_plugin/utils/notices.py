@@ -1,4 +1,4 @@
-"""Warnings that many images would cause, given once."""
+"""Warnings that are printed only once, however many images cause them."""
 
 import mmap
 import zlib
@@ -13,7 +13,7 @@ def warn_once(topic: str, message: str) -> None:
     flag = zlib.crc32(topic.encode()) % len(_given)
     if not _given[flag]:
         _given[flag] = 1
-        warn(f'{message} This is said once, and holds for other such images too.')
+        warn(f'{message} This warning is not repeated for other images.')
 
 
 def forget_warnings() -> None:

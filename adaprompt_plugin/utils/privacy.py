@@ -1,4 +1,4 @@
-"""What we make from a user's files is no more open to others than those files are."""
+"""File permissions: our outputs are never readable by more users than their inputs are."""
 
 import os
 import stat
@@ -30,9 +30,9 @@ class Privacy:
         self.add(sources)
 
     def add(self, sources: Iterable[object]) -> None:
-        """Sources that are no files, such as arrays, have no permissions."""
+        """Record the permissions of `sources`. Those that are not files are ignored."""
         self._allowed.clear()
-        files = (getattr(source, 'filename', source) for source in sources)  # As Pillow keeps it.
+        files = (getattr(source, 'filename', source) for source in sources)  # For PIL images.
         for path in (os.fspath(file) for file in files if isinstance(file, str | os.PathLike)):
             with suppress(OSError, ValueError):
                 self._files.add(_access(path, stat.S_IRGRP, stat.S_IROTH))
@@ -66,7 +66,7 @@ class Privacy:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, every file that this thread writes keeps to these permissions."""
+        """Limit the permissions of every file that this thread writes in this context."""
         token = _current.set(self)
         try:
             yield

@@ -1,4 +1,4 @@
-"""The attributes that a method or a stage names in `remembered`, as tensors and plain values."""
+"""Saving and restoring the attributes that a method or a stage lists in `remembered`."""
 
 import copy
 from typing import Any

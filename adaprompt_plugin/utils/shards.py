@@ -1,4 +1,4 @@
-"""Records of one size on disk, found by a key of 16 bytes.
+"""Fixed-size records on disk, looked up by a 16-byte key.
 
 A shard is a file with the keys of its records, and then each record with a CRC. It appears whole
 and never changes, so any number of jobs may share a folder of shards without a lock.
@@ -27,7 +27,7 @@ class Shards:
         self.record = np.dtype([('value', value), ('crc', '<u4')])
 
     def find(self, key: bytes) -> Iterator[Any]:
-        """Every value that was written under `key`, but for damaged ones."""
+        """Every undamaged value that was written under `key`."""
         paths, starts, order, keys = self._index
         for place in order[keys.searchsorted(key) : keys.searchsorted(key, 'right')]:
             file = starts.searchsorted(place, 'right') - 1
@@ -47,7 +47,7 @@ class Shards:
 
     @cached_property
     def _index(self) -> tuple[list[Path], np.ndarray, np.ndarray, np.ndarray]:
-        """The files, the number of keys before each, and the sorted keys with their places."""
+        """The files, the number of keys before each file, the sort order, and the sorted keys."""
         clear_drafts(self.folder)
         paths = sorted(self.folder.glob(f'*{self.suffix}'))
         keys = list(map(self._keys, paths))

@@ -1,4 +1,4 @@
-"""Stopping between two batches, with the work saved, when a signal asks for it."""
+"""Stopping a run cleanly between two batches when a signal arrives."""
 
 import signal
 import threading
@@ -25,7 +25,7 @@ class Stopped(SystemExit):
 
 
 class StopRequest:
-    """`signal` is the first that came while `listening`. A second Ctrl-C stops at once."""
+    """Records the first signal that arrives while `listening`. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -50,7 +50,7 @@ class StopRequest:
             yield self
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)  # None: set outside Python.
+                signal.signal(number, handler or signal.SIG_DFL)  # None if set outside Python.
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         if number == signal.SIGINT:

@@ -1,4 +1,4 @@
-"""Text files and names, as people and spreadsheets write them."""
+"""Reading text files that people or spreadsheets wrote, and comparing names."""
 
 import re
 import unicodedata
@@ -11,7 +11,7 @@ from .errors import UserError
 from .files import PathLike
 
 ENCODINGS = 'utf-8', 'utf-16le', 'utf-16be', 'windows-1252'
-# Other code pages decode as Windows-1252 too, but give what no Western European word holds.
+# Other code pages also decode as Windows-1252, but give these patterns, which real words lack.
 GARBLED = re.compile(
     r"""
       [À-ÿ]{4}                                               # A long run of accented letters.
@@ -25,7 +25,7 @@ GARBLED = re.compile(
 
 
 def read_text(path: PathLike) -> str:
-    """Of UTF-8, of UTF-16 with its byte-order mark, or of Excel's Windows-1252."""
+    """Read UTF-8, UTF-16 with a byte-order mark, or Excel's Windows-1252."""
     try:
         data = Path(path).read_bytes()
     except OSError as error:
@@ -41,7 +41,7 @@ def read_text(path: PathLike) -> str:
         or '\0' in text
         or decoded.contains_replacement_characters
     ):
-        raise UserError(f'{path} is in an encoding that cannot be told. Save it as UTF-8.')
+        raise UserError(f'{path} is in an encoding that cannot be identified. Save it as UTF-8.')
     # Files that were joined end to end have a byte-order mark where the next one begins.
     return re.sub(r'\r\n?|(?<=\w)\ufeff', '\n', text).replace('\ufeff', '')
 
@@ -58,7 +58,7 @@ def _unquote(line: str) -> str:
 
 
 def visible(name: str) -> str:
-    """Without what takes no room, but for the joiners that some scripts and emoji need."""
+    """Remove invisible characters, except the joiners that some scripts and emoji need."""
     needed = '' if name.replace('\u200c', '').replace('\u200d', '').isascii() else '\u200c\u200d'
     return ''.join(c for c in name if c in needed or unicodedata.category(c) != 'Cf')
 

@@ -150,7 +150,7 @@ def test_if_merging_strays_the_tower_keeps_its_tokens(wide_clip, monkeypatch, wa
     monkeypatch.setattr('adaprompt_plugin.backbones.fast.towers.LEAST_MERGED_COSINE', 1)
     (backbone := fast(wide_clip))(PIXELS)
     assert backbone.speed_settings == dict(fast=INT8)
-    assert any(f'{MERGED}", since its features stray' in line for line in warned)
+    assert any(f'{MERGED}", since its features differ' in line for line in warned)
 
 
 @pytest.mark.parametrize(
@@ -255,12 +255,12 @@ class TestCommands:
         assert towers == [INT8 + MERGED, None, INT8, INT8 + MERGED]
         assert [r['settings']['precision'] for r in records] == ['int8', 'float32', 'int8', 'int8']
 
-    @pytest.mark.parametrize('case', ['would be quicker', 'stray', 'tunes it'])
+    @pytest.mark.parametrize('case', ['would be quicker', 'differ', 'tunes it'])
     def test_it_falls_back_with_a_notice_and_predicts_as_without_it(
         self, adaprompt, tiny_clip, data_root, tmp_path, case
     ):
         name, config = tiny_clip, 'tent_cifar10c' if case == 'tunes it' else 'zeroshot_cifar10c'
-        if case == 'stray':
+        if case == 'differ':
             name = write_clip(tmp_path / 'clip', vision_cfg=dict(WIDE, patch_size=8))
             add_outliers(tmp_path / 'clip', 'visual.transformer', WIDE['layers'])
         plain, _ = run(adaprompt, tmp_path / 'plain', config, name, data_root)

@@ -68,7 +68,7 @@ def test_a_changed_instance_has_another_key(tiny_clip, change):
 def test_a_subclass_with_code_of_its_own_stores_nothing(tiny_clip, name):
     mixin = type('Mixin', (), {name: lambda self, x: x})
     backbone = type('OpenCLIP', (mixin, OpenCLIP), {})(tiny_clip)
-    assert f'its own {name}' in backbone.obstacle_to_storing()
+    assert f'its own {name}' in backbone.obstacle_to_caching()
     assert backbone.feature_key() not in (backbone.feature_key(), OpenCLIP(tiny_clip).feature_key())
 
 
@@ -102,7 +102,7 @@ def test_a_fast_tower_of_earlier_weights_does_not_pass_for_one_of_the_present(
 def test_our_own_backbones_keep_their_key_through_use(tmp_path, cls, vision):
     backbone = cls(name := write_clip(tmp_path, vision_cfg=vision))
     backbone(torch.zeros(1, 3, vision['image_size'], vision['image_size'], dtype=torch.uint8))
-    assert backbone.obstacle_to_storing() is None
+    assert backbone.obstacle_to_caching() is None
     assert (
         backbone.feature_key() == copy.deepcopy(backbone).feature_key() == cls(name).feature_key()
     )

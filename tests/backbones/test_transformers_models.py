@@ -103,7 +103,7 @@ def test_a_model_with_a_tokenizer_of_its_own(tmp_path, kind):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     tokens = tokenizer(TEXTS, padding='max_length', max_length=length, return_tensors='pt')
     assert_agree(backbone := OpenCLIP(str(tmp_path)), *saved, tokens['input_ids'])
-    assert backbone.obstacle_to_storing() is None
+    assert backbone.obstacle_to_caching() is None
 
 
 def test_older_and_newer_layouts_of_the_folder(tmp_path):

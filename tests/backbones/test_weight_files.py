@@ -164,13 +164,13 @@ def test_numpy_weights_reach_open_clips_own_reader(tmp_path, monkeypatch, file):
         (lambda path: torch.save(dict(args=argparse.Namespace()), path), 'weights alone'),
         (lambda path: path.write_text('version https://git-lfs.example/spec/v1'), 'LFS pointer'),
         (lambda path: path.write_text('<!doctype html>'), 'web page'),
-        (lambda path: path.write_bytes(b'PK\3\4' + bytes(99)), 'there, whole'),
-        (lambda path: path.touch(), 'there, whole'),
+        (lambda path: path.write_bytes(b'PK\3\4' + bytes(99)), 'present, complete'),
+        (lambda path: path.touch(), 'present, complete'),
         (
             lambda path: save_file(
                 {'text_model.embeddings.token_embedding.weight': torch.ones(1)}, path
             ),
-            'there, whole',
+            'present, complete',
         ),
         (lambda path: write_clip(path), 'Give it with --backbone'),
     ],

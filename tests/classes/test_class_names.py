@@ -244,11 +244,11 @@ def test_broad_templates_that_would_be_cut_stay_out_of_the_contest(tmp_path):
     tokenizer = model.backbone.text.tokenizer
     fitting = {t for t in BROAD_TEMPLATES if len(tokenizer.encode(t.replace('{}', name))) <= 14}
     assert fitting < set(BROAD_TEMPLATES)
-    assert set(model.contest.templates) == fitting
+    assert set(model.selector.templates) == fitting
     model.fit(F.normalize(torch.randn(70, DIM), dim=-1))
     assert set(model.template_weights) <= fitting
     model.set_classes(['cat', 'dog'])
-    assert set(model.contest.templates) == set(BROAD_TEMPLATES)
+    assert set(model.selector.templates) == set(BROAD_TEMPLATES)
 
 
 def test_a_long_template_of_ones_own_is_refused_before_the_weights(tiny_clip, no_weights):

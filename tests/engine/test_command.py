@@ -84,7 +84,7 @@ def test_it_warns_of_a_buffer_that_never_filled_and_of_chance_and_tells_weights_
     run, tiny_clip
 ):
     fitted = run(CONFIG)
-    assert 'On fog, the buffer never filled its 64 places' in fitted['out']
+    assert 'On fog, the buffer never filled its 64 slots' in fitted['out']
     assert fitted['updates'] == 0 and fitted['accuracy'] == fitted['accuracy_before']
     guessing = run(CONFIG, '--backbone', tiny_clip, '--corruptions', 'fog', 'snow', 'contrast')
     assert 'Accuracy is at chance' in guessing['out']

@@ -14,7 +14,7 @@ from processes import IMAGES, assert_same_results, free_port, positions, succeed
 from small import EAGER, REPOSITORY
 from trouble import wait_for
 
-from adaprompt_plugin.streams.plan import deal, plan_streams
+from adaprompt_plugin.streams.plan import assign_to_ranks, plan_streams
 
 pytest_plugins = ['processes']
 
@@ -44,7 +44,7 @@ def test_streams_are_dealt_by_the_work_that_is_left():
     streams = plan_streams(segments, 10, reset=True, reset_is_complete=True)
 
     def numbers():
-        return [[stream.number for stream in hand] for hand in deal(streams, 2)]
+        return [[stream.number for stream in hand] for hand in assign_to_ranks(streams, 2)]
 
     assert numbers() == [[1, 3], [0, 2, 4]]
     streams[1].position = 4

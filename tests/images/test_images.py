@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from adaprompt_plugin import UserError
-from adaprompt_plugin.images.decoding import is_image_name, read_image
+from adaprompt_plugin.images.decoding import read_image
+from adaprompt_plugin.images.finding import is_image_name
 from adaprompt_plugin.utils.notices import forget_warnings
 
 ORANGE, GREY, WHITE = (255, 102, 0), (128, 128, 128), (255, 255, 255)

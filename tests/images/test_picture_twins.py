@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, PngImagePlugin
 
 from adaprompt_plugin import UserError
-from adaprompt_plugin.images.decoding import is_image_name, read_image
+from adaprompt_plugin.images.decoding import read_image
+from adaprompt_plugin.images.finding import is_image_name
 from adaprompt_plugin.utils import notices
 
 Y, X = np.mgrid[:24, :32]
@@ -212,6 +213,15 @@ def test_each_usual_range_of_a_tiff_is_recognised(read, plain, order, kind, blac
     values = black + plain / 255 * (white - black)
     values = (values if kind[0] == 'f' else values.round()).astype(kind)
     assert_twins(read(files.tiff(STORED[6](values), {274: 6}, order)), plain, within=1)
+
+
+@pytest.mark.parametrize('orientation', STORED)
+def test_a_tiff_that_opencv_cannot_read_is_turned_upright_too(read, monkeypatch, orientation):
+    monkeypatch.setattr('cv2.imdecode', lambda *_: None)
+    data = files.tiff(STORED[orientation](COLOUR.astype('u4') * 257), {274: orientation})
+    assert_twins(read(data), COLOUR)
+    with pytest.raises(UserError, match='damaged'):
+        read(data[:-200])
 
 
 @pytest.mark.parametrize('plain', [GREY, COLOUR], ids=['grey', 'colour'])

@@ -128,7 +128,7 @@ def test_a_changed_file_is_noticed_even_at_the_same_size_and_date(run, tmp_path)
 
 def test_a_store_that_cannot_be_written_only_warns(run, cache):
     (cache / 'features').touch()
-    assert run('zeroshot_cifar10c')['out'].count('Going on without storing features') == 1
+    assert run('zeroshot_cifar10c')['out'].count('Going on without caching features') == 1
 
 
 def key(number):
@@ -139,13 +139,13 @@ def fill(root, numbers, before_each=lambda: None):
     store = FeatureCache(root, 'encoder', 2)
     for number in numbers:
         before_each()
-        store.add([('shelf', key(number))], np.float32([[number, -number]]))
+        store.add([('partition', key(number))], np.float32([[number, -number]]))
         store.flush()
 
 
 def found(root, numbers):
     store = FeatureCache(root, 'encoder', 2)
-    features = {number: store.get('shelf', key(number)) for number in numbers}
+    features = {number: store.get('partition', key(number)) for number in numbers}
     return {n: feature.tolist() for n, feature in features.items() if feature is not None}
 
 
@@ -176,8 +176,11 @@ def test_a_killed_writer_leaves_nothing_half_written(tmp_path):
 
 def test_features_that_are_not_finite_are_not_kept_and_clearing_harms_no_reader(tmp_path):
     store = FeatureCache(tmp_path, 'encoder', 2)
-    store.add([('shelf', key(1)), ('shelf', key(2))], np.float32([[1, np.nan], [2, -2]]))
+    store.add([('partition', key(1)), ('partition', key(2))], np.float32([[1, np.nan], [2, -2]]))
     store.flush()
-    assert store.get('shelf', key(1)) is None and store.get('shelf', key(2)).tolist() == [2, -2]
+    assert store.get('partition', key(1)) is None and store.get('partition', key(2)).tolist() == [
+        2,
+        -2,
+    ]
     shutil.rmtree(Path(store.folder))
-    assert store.get('shelf', key(2)) is None
+    assert store.get('partition', key(2)) is None

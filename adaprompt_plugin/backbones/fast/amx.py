@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TYPICAL_ROWS = 1024  # oneDNN lays the weights out for so many. Any number works.
+TYPICAL_ROWS = 1024  # oneDNN packs the weights for this many rows, but any number works.
 
 
 def cpu_has_amx() -> bool:
@@ -18,12 +18,12 @@ def cpu_has_amx() -> bool:
 
 @dataclass(eq=False)
 class Bfloat16Linear:
-    """Unlike autocast, it casts the weights once, and applies `activation` in the same pass."""
+    """A linear layer that casts its weights only once, and fuses `activation` with the product."""
 
     weight: Tensor
     bias: Tensor
     activation: str = 'none'  # Or 'swish' or 'gelu'.
-    scale: float = 1  # Of the output, before the activation.
+    scale: float = 1  # This scales the output before the activation.
     input_scale: float = 1
 
     @cached_property

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TINY = 1e-12
-# A float product of any other number of rows rounds otherwise. The integers would magnify that, and
-# an image's feature would depend on its batch.
+# Float products always use this many rows, since rounding depends on the row count. Quantisation
+# would magnify the difference, and an image's feature would depend on its batch.
 ROWS = 8
-ROUNDER = 3 * 2**22  # Added to a small float32, it rounds that into the sum's lowest byte.
+ROUNDER = 3 * 2**22  # Adding this to a small float32 leaves its rounded value in the lowest byte.
 
 
 def cpu_has_int8() -> bool:
@@ -22,7 +22,7 @@ def cpu_has_int8() -> bool:
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers, and the step of each output.
+    """Return the int8 weights, and the quantisation step of each output channel.
 
     Without VNNI, a processor adds the products of two neighbours in 16 bits. So it is their sum
     that must fit a byte.
@@ -34,26 +34,26 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(eq=False)
 class Int8Linear:
-    """Takes tokens (batch, tokens, width).
+    """An int8 linear layer for inputs (batch, tokens, width).
 
-    Each token has a step of its own, so no images are needed to calibrate, and a token with
-    outlying values spoils no other. The first token stays in float: in a ViT it is the feature.
+    Each token has its own quantisation step, so no calibration is needed and an outlier token
+    affects no other. The first token stays in float, since a ViT's feature is read from it.
     """
 
     weight: Tensor
     bias: Tensor
-    whole: Tensor
+    integers: Tensor
     steps: Tensor
-    floor: float | None = None  # The least that an input can be. It spares the sign's bit.
-    scale: float = 1  # Of the output.
+    floor: float | None = None  # A lower bound of the inputs, which saves the sign bit.
+    scale: float = 1  # This scales the output.
     input_scale: float = 1
 
     @cached_property
     def _weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         steps = self.scale * self.input_scale * self.steps
-        offset = self.scale * self.bias + (self.floor or 0) * steps * self.whole.sum(dim=1)
+        offset = self.scale * self.bias + (self.floor or 0) * steps * self.integers.sum(dim=1)
         zeros = torch.zeros(len(steps), dtype=torch.long)
-        return torch.ops.onednn.qlinear_prepack(self.whole, None), steps, zeros, offset
+        return torch.ops.onednn.qlinear_prepack(self.integers, None), steps, zeros, offset
 
     def __call__(self, x: Tensor) -> Tensor:
         *weights, offset = self._weights
@@ -71,7 +71,7 @@ class Int8Linear:
         return torch.cat([(self.weight @ part.T).T for part in parts])[: len(x)] + self.bias
 
     def _levels(self, x: Tensor) -> tuple[Tensor, Tensor, int]:
-        """Bytes, each token's step, and the byte that stands for zero or for the floor."""
+        """Quantise `x`. Return the bytes, each token's step, and the zero point."""
         top = x.amax(dim=-1, keepdim=True)
         if self.floor is None:
             step, zero = torch.maximum(top, -x.amin(dim=-1, keepdim=True)) / 127 + TINY, 128

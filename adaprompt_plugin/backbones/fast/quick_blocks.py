@@ -23,7 +23,7 @@ Quantised = dict[str, tuple[Tensor, Tensor]]  # By the name of the layer.
 
 
 def quick_types(transformer: Any) -> list[torch.dtype]:
-    """Those that its blocks can run in on this processor, the quickest first."""
+    """The low-precision types that the blocks can use on this processor, fastest first."""
     plain = all(
         is_standard(block) and type(block.mlp.gelu) in (QuickGELU, nn.GELU)
         for block in transformer.resblocks
@@ -32,13 +32,13 @@ def quick_types(transformer: Any) -> list[torch.dtype]:
     return [dtype for dtype in has if has[dtype] and plain and transformer.width >= LEAST_WIDTH]
 
 
-def fault_of(encode: Callable[[], Tensor], wanted: Tensor, least_cosine: float) -> str | None:
-    """Why `encode` cannot stand in for what gave the `wanted` features, if it cannot."""
+def mismatch(encode: Callable[[], Tensor], wanted: Tensor, least_cosine: float) -> str | None:
+    """Why `encode` fails to reproduce the `wanted` features, or None if it succeeds."""
     try:
         cosine = float(F.cosine_similarity(encode(), wanted).mean())
     except Exception as error:  # A compiler or a kernel may be missing in many ways.
         return f'it does not run here: {first_line(error)}'
-    return None if cosine >= least_cosine else f'its features stray (cosine {cosine:.3f})'
+    return None if cosine >= least_cosine else f'its features differ too much (cosine {cosine:.3f})'
 
 
 def quantise_block(block: Any) -> Quantised:

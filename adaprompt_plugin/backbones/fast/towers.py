@@ -1,4 +1,4 @@
-"""The image towers of `--fast`, and the check that one must pass. See docs/speed.md."""
+"""The image towers of `--fast`, and the check that one must pass. See docs/methods/fast.md."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,12 +15,12 @@ from ...utils.files import digest, features_dir, read_tensors, write_tensors
 from ...utils.log import info, warn
 from ..blocks import Block, Encoder, attend, first_outputs, projected
 from .merging import class_attention, merge, token_counts
-from .quick_blocks import Quantised, fault_of, in_bfloat16, in_int8, quantise_block, quick_types
+from .quick_blocks import Quantised, in_bfloat16, in_int8, mismatch, quantise_block, quick_types
 
 CHECKED_IMAGES = 4
-LEAST_COSINE = 0.97  # To the plain features, in the mean. With OpenAI's weights it is over 0.99.
+LEAST_COSINE = 0.97  # The least mean cosine to the exact features. OpenAI's weights give over 0.99.
 LEAST_MERGED_COSINE = 0.985  # Stricter, since the same tower without merging comes next.
-# With a tower's name it keys stored features. Raise it if even their rounding changes.
+# This is a part of the cache key. Raise it if a fast tower's output changes, even by rounding.
 REVISION = 2
 KIND, FORMAT = 'int8 tower', 1
 
@@ -56,7 +56,7 @@ def on_quick_layers(vit: Any, may_merge: bool) -> Iterator[FastTower]:
 
 
 def _quantised(blocks: Any) -> list[Quantised]:
-    # Not the backbone's checksum, since the weights may have been changed after it was taken.
+    # We cannot reuse the backbone's checksum, since the weights may have changed after it.
     crcs = [zlib.crc32(p.detach().contiguous().numpy().data) for p in blocks.parameters()]
     path = features_dir() / f'v{FORMAT}-{digest(crcs)}.tower'
     with suppress(UserError):  # It is missing or damaged.
@@ -91,12 +91,12 @@ def half_precision(
         yield FastTower(name, encode, dtype)
 
 
-def first_faithful(towers: Iterable[FastTower], plain: Encoder, images: Tensor) -> FastTower | None:
+def first_accurate(towers: Iterable[FastTower], plain: Encoder, images: Tensor) -> FastTower | None:
     """The first of `towers` that runs here and gives nearly the `plain` features of `images`."""
     wanted = cache(partial(plain, images))
     reason = 'no other would be quicker for this backbone on this processor'
     for tower in towers:
-        if not (problem := fault_of(partial(tower, images), wanted(), tower.least_cosine)):
+        if not (problem := mismatch(partial(tower, images), wanted(), tower.least_cosine)):
             info(f'Fast image tower: {tower.name}.')
             return tower
         warn(f'--fast does not use the tower "{tower.name}", since {problem}.')

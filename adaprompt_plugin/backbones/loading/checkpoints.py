@@ -1,4 +1,4 @@
-"""A file of weights, in the form that open_clip loads. Its contents decide, and not its name."""
+"""Converting a checkpoint to the form that open_clip loads. We go by content, not by suffix."""
 
 import json
 import pickle
@@ -127,7 +127,7 @@ def _read(path: Path, suffix: str) -> dict:
     if suffix == '.safetensors':
         return load_file(path)
     try:
-        with path.open('rb') as file:  # By name, torch too would go by the suffix.
+        with path.open('rb') as file:  # Given a path, torch would choose a loader by its suffix.
             return torch.load(file, map_location='cpu', weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(

@@ -18,7 +18,7 @@ WEIGHTS = (  # In the order in which transformers looks for them.
     *('model.safetensors', 'model.safetensors.index.json'),
     *('pytorch_model.bin', 'pytorch_model.bin.index.json'),
 )
-CLIP_VOCABULARY, CLIP_END, CLIP_PHOTO = 49408, 49407, 1125  # Its size, and two of its tokens.
+CLIP_VOCABULARY, CLIP_END, CLIP_PHOTO = 49408, 49407, 1125  # The size and two token ids.
 LEGACY_END = 2  # With this end token, transformers reads a text at its highest token.
 
 # A config leaves out the values that are transformers' defaults.
@@ -47,7 +47,7 @@ class SavedModel:
 
     @classmethod
     def read(cls, folder: Path) -> 'SavedModel':
-        """Makes every check that needs no weights."""
+        """Read the folder's config, and make every check that needs no weights."""
         saved = cls(folder, _json(folder / CONFIG))
         kinds = saved.config.get('architectures') or []
         if saved.config.get('model_type') not in DEFAULTS or any('For' in kind for kind in kinds):
@@ -80,7 +80,7 @@ class SavedModel:
         return file
 
     def preprocessing(self) -> dict[str, Any]:
-        """That of the saved processor, or else the one that the model's type has by default."""
+        """The saved processor's preprocessing, or else the default for this type of model."""
         nested, alone = (_json(self.folder / name) for name in PROCESSORS)
         theirs = nested.get('image_processor') or alone
         side = self.tower('vision')['image_size']
@@ -113,7 +113,7 @@ class SavedModel:
         )
 
     def tokenizer(self) -> Any:
-        """open_clip's own where the vocabulary is CLIP's, so that transformers is not needed."""
+        """For CLIP's vocabulary we use open_clip's tokenizer, so transformers is not needed."""
         length = self.tower('text')['max_position_embeddings']
         if self._has_clips_vocabulary():
             return open_clip.get_tokenizer('ViT-B-32', context_length=length)
@@ -128,7 +128,7 @@ class SavedModel:
         )
 
     def model(self) -> nn.Module:
-        """Its weights are still to be loaded."""
+        """Build the open_clip model, without loading its weights."""
         vision, text = self.tower('vision'), self.tower('text')
         vision_cfg = dict(
             _shape(vision),

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-# Parts of transformers' names, and what takes their place. The first that fits is taken.
+# These map parts of transformers' names to open_clip's. The first match wins.
 BLOCK = {
     'encoder.layers': 'transformer.resblocks',
     'layer_norm1': 'ln_1',

@@ -1,11 +1,9 @@
-"""From a model's name and `pretrained` to an open_clip model, or to one line on why not."""
+"""Finding and loading the open_clip model for a name and `pretrained`."""
 
-import json
 import logging
 import math
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,19 +13,29 @@ import torch
 from huggingface_hub import constants as hub
 from torch.overrides import TorchFunctionMode
 
-from ...utils.errors import UserError, abridge, first_line, unknown
+from ...utils.errors import UserError, first_line, unknown
 from ...utils.files import cache_dir
 from ...utils.log import warn
 from .checkpoints import loadable, parts_of, read_weights, whole_of
+from .metadata import (
+    CONFIG,
+    HUB,
+    LOCAL,
+    QUICK_GELU,
+    check_folder,
+    config_beside,
+    hub_repository,
+    is_transformers_folder,
+    preprocessing_of,
+    published_tag,
+    published_tags,
+    tag_of_file,
+    with_activation,
+)
 from .transformers_folder import CONFIG as SAVED
 from .transformers_folder import PROCESSORS, SavedModel, weights_in
 from .transformers_weights import converted
 
-LOCAL, HUB = 'local-dir:', 'hf-hub:'
-CONFIG = 'open_clip_config.json'
-QUICK_GELU = '-quickgelu'
-PREPROCESS_KEYS = ('mean', 'std', 'interpolation', 'resize_mode', 'fill_color')
-USUAL_STEMS = ('open_clip_model', 'open_clip_pytorch_model', 'model', 'pytorch_model')
 RESNET_STRIDE = 32
 
 
@@ -46,12 +54,12 @@ class Weights:
             if pretrained not in (None, 'openai'):
                 raise UserError(f'{name} brings its own weights: leave out pretrained.')
             if name.startswith(LOCAL):
-                _check_folder(folder := Path(name.removeprefix(LOCAL)).expanduser().resolve())
+                check_folder(folder := Path(name.removeprefix(LOCAL)).expanduser().resolve())
                 name = f'{LOCAL}{folder}'
             return cls(name, None)
 
         folder = Path(name).expanduser()
-        is_saved = _is_saved_model(folder) and name not in open_clip.list_models()
+        is_saved = is_transformers_folder(folder) and name not in open_clip.list_models()
         if is_saved or (folder / CONFIG).is_file():
             return cls.find(LOCAL + name, pretrained)
         name = name.replace('/', '-')
@@ -60,12 +68,12 @@ class Weights:
         if pretrained is None:
             return cls(name, None)
         plain = name.removesuffix(QUICK_GELU)
-        if tag := _tag(name, pretrained) or _tag(plain, pretrained):
-            return cls(_with_activation(name, tag), pretrained)
+        if tag := published_tag(name, pretrained) or published_tag(plain, pretrained):
+            return cls(with_activation(name, tag), pretrained)
         path = Path(pretrained).expanduser()
         if (path / CONFIG).is_file():
             raise UserError(f'{pretrained} holds a whole model. Give it with --backbone instead.')
-        if _is_saved_model(path):
+        if is_transformers_folder(path):
             return cls.find(f'{LOCAL}{path}', None)
         if not path.is_file():
             tags = ', '.join(open_clip.list_pretrained_tags_by_model(plain)) or 'it has none'
@@ -74,14 +82,14 @@ class Weights:
                 'Give one with --pretrained.'
             )
         path = whole_of(path)
-        if _is_saved_model(path.parent) and path == weights_in(path.parent):
+        if is_transformers_folder(path.parent) and path == weights_in(path.parent):
             return cls.find(f'{LOCAL}{path.parent}', None)  # Its config says what the model is.
-        # In Hugging Face's cache, a link's place tells which model it is. Its target's does not.
-        while path.is_symlink() and not _hub_repository(path):
+        # In Hugging Face's cache, the link's path identifies the model. Its target's does not.
+        while path.is_symlink() and not hub_repository(path):
             path = path.parent / path.readlink()
         path = path.parent.resolve() / path.name
-        tag = _tag_of_file(name, path) or _config_beside(name, path)
-        return cls(_with_activation(name, tag) if tag else name, str(path))
+        tag = tag_of_file(name, path) or config_beside(name, path)
+        return cls(with_activation(name, tag) if tag else name, str(path))
 
     @property
     def random(self) -> bool:
@@ -89,13 +97,13 @@ class Weights:
 
     @property
     def tag(self) -> dict[str, Any]:
-        return _tag(self.name, self.pretrained or '')
+        return published_tag(self.name, self.pretrained or '')
 
     @property
     def saved_model(self) -> SavedModel | None:
-        """The folder, if transformers wrote it."""
+        """The model's folder if transformers wrote it, or else None."""
         folder = Path(self.name.removeprefix(LOCAL))
-        is_saved = self.name.startswith(LOCAL) and _is_saved_model(folder)
+        is_saved = self.name.startswith(LOCAL) and is_transformers_folder(folder)
         return SavedModel.read(folder) if is_saved else None
 
     def architecture(self) -> Any:
@@ -109,18 +117,18 @@ class Weights:
         if self.name.startswith(LOCAL):
             folder = Path(self.name.removeprefix(LOCAL))
             files = (path for path in folder.glob('[!.]*') if path.is_file())
-            return sorted(path for path in files if path.suffix not in ('', '.md'))  # Not notes.
+            return sorted(path for path in files if path.suffix not in ('', '.md'))  # Skip READMEs.
         if not self.pretrained or self.tag:
             return []
         file = Path(self.pretrained)
-        beside = [CONFIG] if _config_beside(self.name, file) else []
+        beside = [CONFIG] if config_beside(self.name, file) else []
         beside += [SAVED, *PROCESSORS] if file.with_name(SAVED).is_file() else []
         return [file, *parts_of(file), *filter(Path.is_file, map(file.with_name, beside))]
 
     def load(self) -> tuple[Any, Any]:
         """The open_clip model and its tokenizer."""
         try:
-            with _quiet():
+            with quiet_libraries():
                 file = self._download() if self.tag else self.pretrained
                 tokenizer = self.tokenizer()
             if saved := self.saved_model:
@@ -142,31 +150,31 @@ class Weights:
                     'and pass --backbone local-dir:FOLDER.'
                 )
             else:
-                advice = 'Check that its weights are there, whole, and of this architecture.'
+                advice = 'Check that its weights are present, complete, and for this architecture.'
             raise UserError(f'Cannot load {self.name} ({first_line(error)}). {advice}') from error
 
     def _create(self, **options: Any) -> Any:
-        with _quiet(), torch.random.fork_rng(devices=[]):
+        with quiet_libraries(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # Random weights are the same every time.
             return open_clip.create_model(self.name, require_pretrained=not self.random, **options)
 
     def _create_saved(self, saved: SavedModel) -> Any:
         weights = converted(read_weights(saved.weights()))
-        with torch.random.fork_rng(devices=[]), _SkipRandomStart():
+        with torch.random.fork_rng(devices=[]), _SkipRandomInit():
             model = saved.model()
         model.load_state_dict(weights)
         return model
 
     def _create_from(self, file: Path) -> Any:
-        with loadable(file) as (path, contents), _SkipRandomStart():
-            stated = self.tag or _tag_of_file(self.name, file)
+        with loadable(file) as (path, contents), _SkipRandomInit():
+            stated = self.tag or tag_of_file(self.name, file)
             if not stated and contents.from_transformers and file.with_name(SAVED).is_file():
                 saved = SavedModel.read(file.parent)
                 stated = dict(saved.preprocessing(), quick_gelu=saved.quick_gelu)
-            stated = stated or _config_beside(self.name, file)
+            stated = stated or config_beside(self.name, file)
             if not stated and contents.from_openai:
-                stated = _tags(self.name).get('openai', dict(quick_gelu=True))
-            preprocessing = _preprocessing(stated) or self._usual_preprocessing()
+                stated = published_tags(self.name).get('openai', dict(quick_gelu=True))
+            preprocessing = preprocessing_of(stated) or self._usual_preprocessing()
             if not stated and self.name + QUICK_GELU in open_clip.list_models():
                 warn(
                     f'{file} does not state its activation, so it runs with GELU, as {self.name} '
@@ -180,7 +188,7 @@ class Weights:
             )
 
     def _input_sizes(self, shapes: Mapping[str, torch.Size]) -> dict[str, int]:
-        """The file's own, since open_clip would interpolate the position embeddings to fit."""
+        """The input sizes that the file has. Otherwise open_clip would interpolate positions."""
         config, sizes = open_clip.get_model_config(self.name), {}
         vision, text = config.get('vision_cfg', {}), config.get('text_cfg', {})
         strides = {'visual': vision.get('patch_size'), 'visual.attnpool': RESNET_STRIDE}
@@ -197,8 +205,8 @@ class Weights:
         return sizes
 
     def _usual_preprocessing(self) -> dict[str, Any]:
-        """A file of weights does not hold it, so it is that of most of the architecture's tags."""
-        options = {name: _preprocessing(tag) for name, tag in _tags(self.name).items()}
+        """A checkpoint does not state its preprocessing, so we take the model's usual one."""
+        options = {name: preprocessing_of(tag) for name, tag in published_tags(self.name).items()}
         usual = max(options.values(), key=list(options.values()).count, default={})
         if others := [name for name, option in options.items() if option != usual]:
             warn(
@@ -254,8 +262,8 @@ class Weights:
             ) from error
 
 
-class _SkipRandomStart(TorchFunctionMode):
-    """Drawing weights that a file is about to replace takes longer than reading the file."""
+class _SkipRandomInit(TorchFunctionMode):
+    """Skips the random initialisation, which takes longer than loading the real weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, '__name__', None) in ('normal_', 'uniform_', 'kaiming_uniform_'):
@@ -266,79 +274,12 @@ class _SkipRandomStart(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _is_saved_model(folder: Path) -> bool:
-    return (folder / SAVED).is_file() and not (folder / CONFIG).is_file()
-
-
-def _check_folder(folder: Path) -> None:
-    if _is_saved_model(folder):
-        parts_of(SavedModel.read(folder).weights())
-        return
-    if not (folder / CONFIG).is_file():
-        raise UserError(f'{LOCAL}{folder} has no {CONFIG}, nor a {SAVED}. Check the path.')
-    # open_clip takes a usual name, or else the first file, with safetensors before the others.
-    safe = sorted(folder.glob('[!.]*.safetensors'))
-    others = sorted([*folder.glob('[!.]*.bin'), *folder.glob('[!.]*.pth')])
-    if len(files := safe or others) > 1 and not {f.stem for f in safe + others} & {*USUAL_STEMS}:
-        usual = 'open_clip_model.safetensors' if safe else 'open_clip_pytorch_model.bin'
-        raise UserError(
-            f'{folder} holds several files of weights ({abridge(f.name for f in files)}). '
-            f'Rename the one that you mean to {usual}, or link that name to it.'
-        )
-
-
-def _config_beside(name: str, file: Path) -> dict[str, Any]:
-    """The activation and preprocessing that are published with a file, if it is of this model."""
-    with suppress(FileNotFoundError, KeyError, ValueError):
-        theirs = json.loads(file.with_name(CONFIG).read_bytes())
-        shapes = [
-            (cfg['embed_dim'], *map(cfg['vision_cfg'].get, ('patch_size', 'timm_model_name')))
-            for cfg in (theirs['model_cfg'], open_clip.get_model_config(name))
-        ]
-        if shapes[0] == shapes[1]:
-            quick_gelu = theirs['model_cfg'].get('quick_gelu')
-            return dict(theirs.get('preprocess_cfg', {}), quick_gelu=quick_gelu)
-    return {}
-
-
-def _tag(name: str, tag: str) -> dict[str, Any]:
-    return open_clip.get_pretrained_cfg(name, tag)
-
-
-def _tags(name: str) -> dict[str, dict[str, Any]]:
-    """The architecture's published weights, whatever their activation."""
-    plain = name.removesuffix(QUICK_GELU)
-    return {tag: _tag(plain, tag) for tag in open_clip.list_pretrained_tags_by_model(plain)}
-
-
-def _hub_repository(path: Path) -> str | None:
-    """'org/name' for <cache>/models--org--name/snapshots/<revision>/<file>."""
-    found = re.search(r'/models--([^/]+)/snapshots/', path.absolute().as_posix())
-    return found[1].replace('--', '/') if found else None
-
-
-def _tag_of_file(name: str, path: Path) -> dict[str, Any]:
-    repository = _hub_repository(path)
-    published = {tag.get('hf_hub', '').rpartition('/')[0]: tag for tag in _tags(name).values()}
-    return published.get(repository, {}) if repository else {}
-
-
-def _with_activation(name: str, tag: dict[str, Any]) -> str:
-    """open_clip only warns when the activation is not the one that the weights learnt with."""
-    twin = name.removesuffix(QUICK_GELU) + (QUICK_GELU if tag.get('quick_gelu') else '')
-    return twin if twin in open_clip.list_models() else name
-
-
-def _preprocessing(tag: dict[str, Any]) -> dict[str, Any]:
-    return {key: tag[key] for key in PREPROCESS_KEYS if key in tag}
-
-
 def _offline_note() -> str:
     return 'HF_HUB_OFFLINE is set: unset it, or do as follows. ' if hub.HF_HUB_OFFLINE else ''
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_libraries() -> Iterator[None]:
     """Silence the libraries' logs, since we report a failure in one line."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -11,9 +11,9 @@ from ..blocks import Block, Encoder, attend, is_standard
 from .packing import FIXED, Tree, pack, take
 from .sampled_gradient import SAMPLE, SampledGradient
 
-CPU_PIECE_TOKENS = 1024  # Larger activations fall out of the cache.
+CPU_PIECE_TOKENS = 1024  # Larger activations do not fit the CPU cache.
 
-Pieces = list[tuple[Encoder, int]]  # Each encodes some of the texts, in so many tokens.
+Pieces = list[tuple[Encoder, int]]  # Encoders for parts of the texts, each with its token count.
 
 
 class TextEncoder:
@@ -32,13 +32,15 @@ class TextEncoder:
         """Under `--fast`, many texts go through quick layers, and their gradient is sampled."""
         if not self.text.fast or len(self.tokens) <= 2 * SAMPLE or self.text.tuned:
             return self.encode(context)
-        rough = self._packed and self.device.type == 'cpu' and not self.text.bfloat16
-        encode = partial(self.encode, blocks=self.text.rough_blocks if rough else None)
+        low_precision = self._packed and self.device.type == 'cpu' and not self.text.bfloat16
+        encode = partial(
+            self.encode, blocks=self.text.low_precision_blocks if low_precision else None
+        )
         return SampledGradient.apply(context, encode, self._encoder_of)
 
     def encode(self, context: Tensor, blocks: list[Block] | None = None) -> Tensor:
         if not self._packed:
-            return self._join(self._own_pieces(), context)
+            return self._join(self._open_clip_pieces(), context)
         tower = self.text.tower
         pieces: Pieces = [(partial(_tree_pass, tower, blocks, t), t.weight) for t in self.trees]
         return self._join(pieces, context)[self.order]
@@ -50,11 +52,11 @@ class TextEncoder:
     def _encoder_of(self, rows: Tensor) -> Encoder:
         return TextEncoder(self.text, self.tokens[rows], self.slots[rows], self.max_tokens).encode
 
-    def _own_pieces(self) -> Pieces:
+    def _open_clip_pieces(self) -> Pieces:
         length = None if self.text.watched else self.text.needed_length(self.tokens)
         texts = torch.stack([self.tokens, self.slots])[..., :length].to(self.device)
         parts = texts.split(max(1, self.size // texts.shape[-1]), dim=1)
-        return [(partial(_own_pass, self.text, *part), part[0].numel()) for part in parts]
+        return [(partial(_open_clip_pass, self.text, *part), part[0].numel()) for part in parts]
 
     def _join(self, pieces: Pieces, context: Tensor) -> Tensor:
         features = []
@@ -70,8 +72,8 @@ class TextEncoder:
         return torch.cat(features).float()
 
 
-def _own_pass(text: Any, tokens: Tensor, slots: Tensor, context: Tensor) -> Tensor:
-    """open_clip's."""
+def _open_clip_pass(text: Any, tokens: Tensor, slots: Tensor, context: Tensor) -> Tensor:
+    """Run open_clip's own forward pass, with the context substituted by a hook."""
     if text.embedding is None:
         return text.clip.encode_text(tokens)
     with text.embedding.register_forward_hook(lambda _, __, out: _substitute(out, slots, context)):
@@ -106,7 +108,7 @@ def _through_blocks(blocks: list[Block], tree: Tree, x: Tensor, mask: Tensor) ->
 
 
 def _substitute(embeddings: Tensor, slots: Tensor, context: Tensor) -> Tensor:
-    # A one-hot product, not `context[slots]`, whose gradient is summed in no fixed order.
+    # We use a one-hot product, because the gradient of `context[slots]` is not deterministic.
     chosen = slots[..., None] == torch.arange(len(context), device=slots.device)
     with torch.autocast(slots.device.type, enabled=False):
         return torch.where(slots[..., None] == FIXED, embeddings, chosen.float() @ context)

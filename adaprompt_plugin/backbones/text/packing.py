@@ -1,7 +1,7 @@
 """Many short texts as one tree of tokens, for a causal transformer.
 
-There a token's output depends only on the tokens before it. So texts that begin alike share their
-beginning, each node is computed once, and nothing after an end token is computed at all.
+In a causal transformer, a token's output depends only on the tokens before it. So a common prefix
+is computed once, and nothing after an end token is computed at all.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 
 FIXED = -1  # The slot of a token that keeps its own embedding.
 ROW_TOKENS = 48  # Longer rows repeat the prompt less, and spend more on attention.
-REPEATS = 1.25  # Tokens in the rows for each node, with a prompt of the usual length.
+REPEATS = 1.25  # The typical number of tokens in the rows for each node of the tree.
 
 Text = list[list[int]]  # The token and the slot at each position.
 
@@ -23,14 +23,14 @@ class Tree(NamedTuple):
     tokens: Tensor  # (nodes,), as are the next three
     slots: Tensor
     positions: Tensor
-    places: Tensor  # Where each node first lies in the flattened rows.
+    offsets: Tensor  # Where each node first lies in the flattened rows.
     rows: Tensor  # (rows, length): nodes
     ends: Tensor  # (texts,): the node of each text's end token
     visible: Tensor  # (rows, length, length): each node sees itself and its ancestors
 
     @property
     def weight(self) -> int:
-        """Its activations, in tokens. Every row repeats the prompt, and a long one counts."""
+        """The memory of the activations, in tokens. It counts the prompt that each row repeats."""
         return max(len(self.tokens), int(self.rows.numel() / REPEATS))
 
     def to(self, device: torch.device) -> 'Tree':
@@ -40,7 +40,7 @@ class Tree(NamedTuple):
         return take(values, self.rows)
 
     def at_nodes(self, rows: Tensor) -> Tensor:
-        return take(rows.flatten(0, 1), self.places)
+        return take(rows.flatten(0, 1), self.offsets)
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     return F.embedding(index, values)
 
 
-class _Sapling:
+class _TreeBuilder:
     """A tree that texts are still being added to."""
 
     def __init__(self, row_length: int) -> None:
@@ -72,32 +72,32 @@ class _Sapling:
             self.rows[-1].setdefault(node, len(self.rows[-1]))
         self.ends.append(node)
 
-    def grown(self) -> Tree:
+    def build(self) -> Tree:
         parents, *columns = zip(*self.nodes, strict=True)
         length = max(map(len, self.rows))
         visible = torch.eye(length, dtype=torch.bool).repeat(len(self.rows), 1, 1)
-        places: dict[int, int] = {}
+        offsets: dict[int, int] = {}
         for number, (row, sees) in enumerate(zip(self.rows, visible.numpy(), strict=True)):
             for node, column in row.items():
-                places.setdefault(node, number * length + column)
+                offsets.setdefault(node, number * length + column)
                 sees[column] |= sees[row.get(parents[node], column)]
         rows = [[*row, *[0] * (length - len(row))] for row in self.rows]
-        indices = map(torch.tensor, (*columns, [*places.values()], rows, self.ends))
+        indices = map(torch.tensor, (*columns, [*offsets.values()], rows, self.ends))
         return Tree._make([*indices, visible])
 
 
 def pack(tokens: Tensor, slots: Tensor, lengths: Tensor, most: int) -> tuple[list[Tree], Tensor]:
-    """Trees that weigh up to `most` (or hold one text), and the order that restores the texts'."""
+    """Pack texts into trees of `weight` up to `most`. Also return the order that unsorts them."""
     pairs = torch.stack([tokens, slots], dim=-1)
     texts = [row[:length].tolist() for row, length in zip(pairs, lengths, strict=True)]
     row_length = max(ROW_TOKENS, 2 * int(lengths.max()))
-    numbers = sorted(range(len(texts)), key=texts.__getitem__)  # Those that begin alike meet.
-    saplings = [_Sapling(row_length)]
+    numbers = sorted(range(len(texts)), key=texts.__getitem__)  # This groups common prefixes.
+    builders = [_TreeBuilder(row_length)]
     for number in numbers:
-        if not saplings[-1].has_room(texts[number], most):
-            saplings.append(_Sapling(row_length))
-        saplings[-1].add(texts[number])
-    # The unfilled tree goes first. The last ones' activations are held, and should fill their room.
-    *full, unfilled = saplings
+        if not builders[-1].has_room(texts[number], most):
+            builders.append(_TreeBuilder(row_length))
+        builders[-1].add(texts[number])
+    # The partly filled tree goes first, because only the last trees keep their activations.
+    *full, unfilled = builders
     order = torch.tensor(numbers).roll(len(unfilled.ends)).argsort()
-    return [sapling.grown() for sapling in (unfilled, *full)], order
+    return [builder.build() for builder in (unfilled, *full)], order

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SAMPLE = 192  # Texts. Up to twice as many, the exact gradient costs no more.
+SAMPLE = 192  # The number of sampled texts. For up to twice as many, exact gradients are as cheap.
 
 
 class SampledGradient(torch.autograd.Function):
-    """`encode(context)` without activations. The backward pass encodes a sample of rows again."""
+    """Runs `encode(context)` and keeps no activations. The backward pass re-encodes a sample."""
 
     @staticmethod
     def forward(
@@ -23,25 +23,25 @@ class SampledGradient(torch.autograd.Function):
         return encode(context.detach())
 
     @staticmethod
-    def backward(ctx: Any, pulls: Tensor) -> tuple[Tensor, None, None]:
-        if not 0 < (sizes := pulls.norm(dim=-1)).sum() < torch.inf:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        if not 0 < (sizes := upstream.norm(dim=-1)).sum() < torch.inf:
             return torch.zeros_like(ctx.context) * sizes.sum(), None, None
         rows, weights = draw(sizes.cpu(), SAMPLE)
         with torch.enable_grad():
             features = ctx.encoder_of(rows)(context := ctx.context.detach().requires_grad_())
-        (gradient,) = torch.autograd.grad(features, context, pulls[rows] * weights.to(pulls))
+        (gradient,) = torch.autograd.grad(features, context, upstream[rows] * weights.to(upstream))
         return gradient, None, None
 
 
 def draw(sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """About `count` rows, and how many each stands for.
+    """Sample about `count` rows in proportion to `sizes`. Return them with their weights.
 
-    Large rows are all taken. Leaving out the small ones would bias the sum, since they all push
-    their texts away from the images, so they are taken at even steps of their running total.
+    All large rows are taken. Dropping the small ones would bias the sum, since they all push their
+    texts away from the images. So we sample them at even steps of their cumulative sum.
     """
-    chances = sizes.double()
-    for _ in range(8):  # What the certain rows cannot use goes to the others.
-        chances = (chances * count / chances.sum()).clamp(max=1)
-    taken = chances.cumsum(dim=0).round()
+    probabilities = sizes.double()
+    for _ in range(8):  # Probability above 1 is redistributed to the other rows.
+        probabilities = (probabilities * count / probabilities.sum()).clamp(max=1)
+    taken = probabilities.cumsum(dim=0).round()
     rows = taken.diff(prepend=taken.new_zeros(1)).nonzero()[:, 0]
-    return rows, 1 / chances[rows, None]
+    return rows, 1 / probabilities[rows, None]

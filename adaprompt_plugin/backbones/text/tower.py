@@ -1,4 +1,4 @@
-"""What the plugin needs to know of every kind of open_clip text tower, and of its tokenizer."""
+"""One interface to every kind of open_clip text tower and its tokenizer."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...utils.errors import UserError
 from ...utils.log import warn
 from ..blocks import Block, Encoder, has_hooks, norm_parameters
-from ..fast.quick_blocks import fault_of, in_bfloat16, in_int8, quick_types
+from ..fast.quick_blocks import in_bfloat16, in_int8, mismatch, quick_types
 from .encoding import TextEncoder
 from .packing import FIXED
 
@@ -94,14 +94,14 @@ class TextTower:
         rows = [row for row, text in enumerate(texts) if len(os.fsencode(text)) > room]
         cut = torch.zeros(len(texts), dtype=torch.bool)
         if rows:
-            # Given one more place, a text that fits shows an added word. One that is cut does not.
+            # With room for one more token, an appended word changes only the texts that fit.
             roomier = partial(self.tokenizer, context_length=self.tokenizer.context_length + 1)
             alone, followed = (roomier([texts[row] + end for row in rows]) for end in ('', ' x'))
             cut[rows] = (alone == followed).all(dim=1)
         return cut
 
     def locate(self, words: str) -> tuple[slice, Tensor]:
-        """Where `words` stand in a text that starts with them, and their token embeddings."""
+        """The token span of `words` at the start of a text, and the embeddings of those tokens."""
         # A text ends where its tokens first differ from those of the same text with a word added.
         # Comparing two different words would not do: SentencePiece may begin both with a space.
         empty, one_word, alone, followed = self.tokenize(['', 'x', words, f'{words} x'])
@@ -122,8 +122,8 @@ class TextTower:
         return TextEncoder(self, tokens, slots, max_tokens)
 
     @cached_property
-    def rough_blocks(self) -> list[Block] | None:
-        """On quick layers if those suit the tower, and keep the features of some plain texts."""
+    def low_precision_blocks(self) -> list[Block] | None:
+        """The blocks in int8 or bfloat16, or None if they fail our check on a few plain texts."""
         if not (types := quick_types(self.tower.transformer)):
             return None
         make: Any = in_int8 if types[0] is torch.int8 else in_bfloat16
@@ -131,7 +131,7 @@ class TextTower:
         tokens = self.tokenize(CHECKED_TEXTS)
         encoder = TextEncoder(self, tokens, torch.full_like(tokens, FIXED), tokens.numel())
         encode = partial(encoder.encode, self.locate('')[1])
-        if problem := fault_of(partial(encode, blocks), encode(), LEAST_TEXT_COSINE):
+        if problem := mismatch(partial(encode, blocks), encode(), LEAST_TEXT_COSINE):
             warn(f'--fast keeps the text tower in float, since on quicker layers {problem}.')
         return None if problem else blocks
 

@@ -25,7 +25,7 @@ class Peer:
     path: Path
 
     def seconds(self, images: int) -> float:
-        """For each image, on arrays that are ready."""
+        """The seconds per image, on arrays that are already preprocessed."""
         session, inputs = _session(self.path)
         calls, started = math.ceil(images / CHUNK), time.perf_counter()
         for _ in range(calls):
@@ -38,7 +38,7 @@ def installed() -> bool:
 
 
 def fastest_peer(backbone_cfg: Mapping[str, Any], folder: Path) -> Peer:
-    """In float32, or with ONNX Runtime's own int8, whose accuracy is not held against it."""
+    """The faster of ONNX Runtime in float32 and in int8. We do not check the accuracy."""
     from onnxruntime.quantization import quantize_dynamic
 
     backbone = build(MODELS, backbone_cfg)
@@ -60,7 +60,7 @@ def _session(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry('session.force_spinning_stop', '1')  # Others are timed next.
+    options.add_session_config_entry('session.force_spinning_stop', '1')  # Free the cores.
     session = onnxruntime.InferenceSession(path, options, ['CPUExecutionProvider'])
     (pixels,) = session.get_inputs()
     inputs = {pixels.name: np.random.default_rng(0).standard_normal(pixels.shape, np.float32)}

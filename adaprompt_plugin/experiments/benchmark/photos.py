@@ -15,7 +15,7 @@ from PIL import Image
 from .workload import names_of
 
 SIZE, QUALITY = (4000, 3000), 92
-DIFFERENT = 8  # The other files are links to these.
+DIFFERENT = 8  # Only this many files are distinct. The others are links to them.
 SCRIPT = """
 import pathlib, sys, open_clip, torch
 from PIL import Image
@@ -32,7 +32,7 @@ with torch.no_grad():
 
 
 def write_photos(folder: Path, count: int) -> None:
-    """Blotches at several scales under a sensor's noise, which fill a file as a phone's do."""
+    """Write JPEGs of blotches and sensor noise, which are as large as a phone's photos."""
     rng = np.random.default_rng(0)
     for index in range(count):
         if index >= DIFFERENT:

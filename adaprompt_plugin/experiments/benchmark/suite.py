@@ -70,17 +70,17 @@ class Suite:
         return f'Our loop with --amp over bare encoding\n{table}'
 
     def stored(self) -> str:
-        encoded, stored = (self._time(Workload(self.backbone, stored=on)) for on in (False, True))
-        # The two ran one after the other, so each is taken against its own bare encoding.
-        ratios = [np.divide(watch.ours, watch.bare[None]) for watch in (encoded, stored)]
+        encoded, cached = (self._time(Workload(self.backbone, cached=on)) for on in (False, True))
+        # The two runs were not simultaneous, so we normalise each by its own bare encoding.
+        ratios = [np.divide(watch.ours, watch.bare[None]) for watch in (encoded, cached)]
         return (
-            f'Stored features, 10 classes: {1 / np.median(stored.ours):,.0f} images/s against '
+            f'Cached features, 10 classes: {1 / np.median(cached.ours):,.0f} images/s against '
             f'{1 / np.median(encoded.ours):,.1f}, or {_spread(np.divide(*ratios), ".1f")} '
             'times as many.'
         )
 
     def length(self) -> str:
-        """On the demo's model, which is too small to hide what the loop itself costs."""
+        """Time long streams on the demo's model, which is too small to hide the loop's cost."""
         workload = Workload(dict(type='DemoCLIP'))
         in_new_process(timing.run_once, workload, 1)  # It may have to be trained first.
         rows = []

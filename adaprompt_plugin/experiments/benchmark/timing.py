@@ -27,9 +27,10 @@ from ..sweeps.worker import output_to
 from .peers import Peer
 from .workload import BATCH, Workload, fill_memory
 
-Chunks = Mapping[torch.dtype | None, int]  # For each precision, the fastest for bare encoding.
+# The fastest chunk size for bare encoding at each precision.
+Chunks = Mapping[torch.dtype | None, int]
 CHUNK_SIZES = dict(cpu=(2, 4, 8, 16, 32), cuda=(32, 64, 128, 256))
-TURNS = 4  # Of each chunk size, before the slowest is dropped.
+TURNS = 4  # Each chunk size is timed this many times before the slowest is dropped.
 PROCESSES = multiprocessing.get_context('spawn')
 GPU_LEAD_IN = 32  # Untimed batches, which use up what was read ahead during a pause.
 
@@ -48,8 +49,8 @@ class Stopwatch(Hook):
     chunks: Chunks
     bare_images: int
     peer: Peer | None = None
-    tower: str | None = None  # The one that `--fast` chose.
-    peak_memory: int = 0  # Of the whole run, once it has ended.
+    tower: str | None = None  # The tower that `--fast` chose.
+    peak_memory: int = 0  # It is set when the run has ended.
 
     def __post_init__(self) -> None:
         # Seconds for each image, one value a round.
@@ -105,7 +106,7 @@ def time_bare(backbone: OpenCLIP, dtype: torch.dtype | None, chunk: int, images:
 
 
 def fastest_chunks(backbone_cfg: Mapping[str, Any]) -> Chunks:
-    """For float32, and for mixed precision if the device has it."""
+    """The fastest chunk size for float32, and for mixed precision if the device has it."""
     backbone = build(MODELS, backbone_cfg).to(get_device())
     backbone.set_amp(True)
     kind, images = ('cuda', 16 * BATCH) if backbone.device.type == 'cuda' else ('cpu', BATCH // 8)
@@ -137,18 +138,18 @@ def time_rounds(
 ) -> Stopwatch:
     on_gpu = torch.cuda.is_available()
     lead_in = GPU_LEAD_IN if on_gpu else 0
-    # Stored features go by so fast that a round needs more of them.
-    own = max(batches, 50) if workload.stored else batches
+    # Cached features are so fast that a round needs more batches.
+    own = max(batches, 50) if workload.cached else batches
     if workload.fast and {'stages', 'memory'} & set(workload.config(1, '').model):
-        own = max(own, 4)  # They are fitted on every fourth batch, and each round must have a fit.
+        own = max(own, 4)  # Stages are fitted on every fourth batch, and each round needs a fit.
     stopwatch = Stopwatch(rounds, own, lead_in, chunks, batches * BATCH, peer)
     with tempfile.TemporaryDirectory() as folder:
         os.environ['ADAPROMPT_CACHE'] = folder
-        if workload.stored:
+        if workload.cached:
             RUNNERS.build(workload.config(1, f'{folder}/fill')).test()
         record = run_once(workload, 1 + (rounds + on_gpu) * (lead_in + own), stopwatch)
-    if workload.stored and record['stored_images'] < BATCH * rounds * own:
-        raise RuntimeError('The store did not serve the images, so this would time something else.')
+    if workload.cached and record['stored_images'] < BATCH * rounds * own:
+        raise RuntimeError('The cache did not serve the images, so this would time something else.')
     stopwatch.peak_memory, stopwatch.tower = record['peak_memory'], record['settings'].get('fast')
     return stopwatch
 

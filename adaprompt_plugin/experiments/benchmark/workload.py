@@ -45,7 +45,8 @@ def names_of(count: int) -> list[str]:
 def fill_memory(model: Method, features: Tensor) -> None:
     """Stages are slowest with a full memory, and real features would take minutes to fill it.
 
-    These are scattered around real ones. Among random ones, other templates would win each time.
+    We scatter synthetic features around real ones. With random features, the selected templates
+    would change at every fit.
     """
     if chain := model.stage_chain:
         near = F.normalize(features)[torch.arange(chain.memory) % len(features)]
@@ -58,14 +59,14 @@ class Workload:
     method: str = 'adaprompt'
     classes: int = 10
     amp: bool = False
-    stored: bool = False
+    cached: bool = False
     fast: bool = False
 
     def config(self, batches: int, work_dir: str) -> Config:
-        options: dict[str, Any] = dict(amp=self.amp, store_features=self.stored, fast=self.fast)
+        options: dict[str, Any] = dict(amp=self.amp, store_features=self.cached, fast=self.fast)
         cfg = load_config(f'{self.method}_cifar10c', **options)
         cfg.model.backbone = dict(self.backbone)
-        if 'buffer' in cfg.model:  # Full after one batch, and so updating on every one.
+        if 'buffer' in cfg.model:  # The buffer fills at once, so every batch makes an update.
             cfg.model.buffer.update(capacity=BATCH, threshold=0.0)
         noise = dict(type='BenchmarkNoise', classes=self.classes, batches=batches)
         cfg.test_dataloader.batch_size, cfg.test_dataloader.dataset = BATCH, noise

@@ -1,4 +1,4 @@
-"""A grid's choice: how it is made, and how a report shows it."""
+"""Choosing the best candidate of a grid search, and showing that choice in a report."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from .results import Entry, Statistic
 
 
 def best(candidates: Sequence[Entry]) -> int:
-    """By the accuracy over validation domains and seeds. Of equals, the first."""
+    """The index of the best mean validation accuracy. A tie goes to the first candidate."""
     means = [np.mean([run['accuracy'] for run in c.totals_by_seed if run]) for c in candidates]
     return int(np.argmax(np.round(means, 9)))  # Rounding errors must not break a tie.
 
@@ -21,7 +21,7 @@ def values_title(values: Mapping[str, Any]) -> str:
 
 
 def table(entries: list[Entry]) -> pd.DataFrame:
-    """Candidates down, and conditions across."""
+    """A table with a row for each candidate and a column for each condition."""
     rows: dict[str, dict[str, Statistic]] = {}
     for entry in entries:
         if not (grid := entry.grid):

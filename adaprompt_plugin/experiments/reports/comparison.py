@@ -13,7 +13,7 @@ ROUNDING = 1e-9  # Differences that vary by less are the same.
 
 class Verdict(NamedTuple):
     p: float | None = None
-    arrow: str = ''  # Where the method lies, if p is below the level.
+    arrow: str = ''  # The direction of the difference, if it is significant.
     obstacle: str = ''  # Why there is no p.
 
 
@@ -36,7 +36,7 @@ def paired_test(entry: Entry, metric: str, domain: str | None) -> Verdict:
 
 
 def _images(entry: Entry, run: int, domain: str | None) -> dict[str, list[Any]]:
-    """For each domain, all that decides which of its images the run had."""
+    """For each domain, the settings that decide which images the run saw."""
     return {
         name: [
             scores['images'],

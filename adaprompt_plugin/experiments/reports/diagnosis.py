@@ -1,4 +1,4 @@
-"""What explains a method's accuracy under one condition, from its prediction for each image."""
+"""Tables and figures that explain a method's accuracy, from its per-image predictions."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,28 +15,28 @@ from . import diagnosis_figures as figures
 from .notes import notes
 from .results import Entry, Piece, Statistic
 
-MOST_ROWS = 25  # Of the table of classes.
+MOST_ROWS = 25  # The table of classes shows at most this many rows.
 
 
-class Played(NamedTuple):
+class MethodRuns(NamedTuple):
     entry: Entry
-    seeds: dict[int, pd.DataFrame]  # The images of each, in their order.
+    seeds: dict[int, pd.DataFrame]  # Each seed's images, in stream order.
 
 
 def diagnose(entries: list[Entry]) -> Iterator[Piece]:
-    played = [Played(entry, seeds) for entry in entries if (seeds := _read(entry))]
-    if not played:
+    runs = [MethodRuns(entry, seeds) for entry in entries if (seeds := _read(entry))]
+    if not runs:
         return
-    names = played[0].entry.records[0]['settings']['classes']
-    played = [p for p in played if len(p.entry.records[0]['settings']['classes']) == len(names)]
-    remarks = notes([own.entry for own in played], timed=False)
-    if absent := [e.titled_label for e in entries if not any(e is own.entry for own in played)]:
-        remarks.append(f'Left out, for want of whole and comparable runs: {abridge(absent)}.')
+    names = runs[0].entry.records[0]['settings']['classes']
+    runs = [p for p in runs if len(p.entry.records[0]['settings']['classes']) == len(names)]
+    remarks = notes([own.entry for own in runs], timed=False)
+    if absent := [e.titled_label for e in entries if not any(e is own.entry for own in runs)]:
+        remarks.append(f'Left out, for lack of complete and comparable runs: {abridge(absent)}.')
 
     def caption(subject: str) -> str:
         return captions.caption(subject, entries[0].condition, entries)
 
-    table = _by_class(played, names)
+    table = _by_class(runs, names)
     shown, cut = table, []
     if len(table) > MOST_ROWS:
         means = table.map(lambda cell: cell.mean).astype(float).mean(axis=1)
@@ -45,7 +45,7 @@ def diagnose(entries: list[Entry]) -> Iterator[Piece]:
     yield Piece('classes', caption('Accuracy by class (%)'), shown, cut + remarks, table)
 
     pooled = {
-        entry.titled_label: pd.concat(seeds.values(), ignore_index=True) for entry, seeds in played
+        entry.titled_label: pd.concat(seeds.values(), ignore_index=True) for entry, seeds in runs
     }
     about = (
         'Percent of each true class, over all seeds and domains. Of more than '
@@ -56,8 +56,8 @@ def diagnose(entries: list[Entry]) -> Iterator[Piece]:
     )
 
     # Each seed has its own order, and may collapse to its own class. A mean would hide that.
-    first = {entry.titled_label: next(iter(seeds.values())) for entry, seeds in played}
-    numbers = abridge(dict.fromkeys(str(next(iter(own.seeds))) for own in played))
+    first = {entry.titled_label: next(iter(seeds.values())) for entry, seeds in runs}
+    numbers = abridge(dict.fromkeys(str(next(iter(own.seeds))) for own in runs))
     remarks = [f'The stream of seed {numbers}, with its domains end to end.', *remarks]
     yield Piece(
         'shares', caption('Share of each predicted class'), figures.shares(first, names), remarks
@@ -85,10 +85,10 @@ def _read(entry: Entry) -> dict[int, pd.DataFrame]:
     return seeds
 
 
-def _by_class(played: list[Played], names: list[str]) -> pd.DataFrame:
-    """A lone method has its accuracy before adapting beside it."""
-    columns = [('Before adapting', played[0], 'before')] if len(played) == 1 else []
-    columns += [(own.entry.titled_label, own, 'predicted') for own in played]
+def _by_class(runs: list[MethodRuns], names: list[str]) -> pd.DataFrame:
+    """The accuracy by class. With a single method, the table also shows it before adapting."""
+    columns = [('Before adapting', runs[0], 'before')] if len(runs) == 1 else []
+    columns += [(own.entry.titled_label, own, 'predicted') for own in runs]
     cells = []
     for heading, own, column in columns:
         by_seed = pd.concat(

@@ -1,4 +1,4 @@
-"""The pictures of a diagnosis. Each has a panel for each method, given as its images by name."""
+"""The figures of a diagnosis, with a panel for each method's table of images."""
 
 import math
 import textwrap
@@ -17,7 +17,7 @@ from .figures import COLOURS
 from .titles import domain_heading
 
 Methods = Mapping[str, pd.DataFrame]
-MOST_CONFUSED, MOST_SHARES, MOST_DOMAINS = 12, 10, 20  # That a panel can name legibly.
+MOST_CONFUSED, MOST_SHARES, MOST_DOMAINS = 12, 10, 20  # More labels would be illegible.
 NAME_WIDTH, TITLE_WIDTH = 20, 45
 WINDOWS, WINDOWS_A_DOMAIN, MOST_WINDOWS, LEAST_IMAGES = 25, 5, 150, 32
 CURVES: dict[str, dict[str, Any]] = dict(
@@ -82,7 +82,7 @@ def purity(methods: Methods) -> Figure:
 def _panels(
     titles: list[str], across: int, size: tuple[float, float], margin: float = 0
 ) -> tuple[Figure, list[Axes]]:
-    """`size` is a panel's, and `margin` the room for a legend, in inches."""
+    """Make a grid of panels, each `size` inches large, plus `margin` inches for a legend."""
     across = min(across, len(titles))
     down = math.ceil(len(titles) / across)
     figure = Figure((across * size[0], down * size[1] + margin), layout='constrained')
@@ -100,7 +100,7 @@ def _legend(figure: Figure, drawn: Sequence[Any], labels: Sequence[Any]) -> None
 
 
 def _along_stream(axes: Axes, images: pd.DataFrame, subject: str) -> None:
-    """Names the domains, where a few follow one another. Else it counts the images."""
+    """Label the x axis with the domains if a few follow in turn, and else with image counts."""
     axes.set(xlim=(0, len(images)), ylabel=subject)
     starts = _starts(images)
     if 1 < len(starts) == images.domain.nunique() <= MOST_DOMAINS:
@@ -112,13 +112,13 @@ def _along_stream(axes: Axes, images: pd.DataFrame, subject: str) -> None:
     else:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=''))
-        axes.set_xlabel('Place in the stream')
+        axes.set_xlabel('Position in the stream')
 
 
 def _windows(images: pd.DataFrame) -> np.ndarray:
     wanted = np.clip(WINDOWS_A_DOMAIN * images.domain.nunique(), WINDOWS, MOST_WINDOWS)
     count = min(wanted, max(len(images) // LEAST_IMAGES, 2))
-    # So that no window spans two domains, if those are of one size.
+    # We round the count so that no window spans two domains of equal size.
     stretches = len(_starts(images))
     return diagnosis.in_windows(images, count // stretches * stretches or count)
 

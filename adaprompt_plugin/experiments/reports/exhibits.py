@@ -18,8 +18,8 @@ from .results import Entry, Piece
 class Exhibit(NamedTuple):
     subject: str
     make: Callable[[list[Entry]], pd.DataFrame | Figure]
-    per_condition: bool = True  # Else there is one for the whole part.
-    timed: bool = False  # Its notes then name the hardware.
+    per_condition: bool = True  # If False, there is one exhibit for the whole part.
+    timed: bool = False  # If True, the notes name the hardware.
 
     def pieces(self, entries: list[Entry]) -> Iterable[Piece]:
         about = caption(self.subject, entries[0].condition * self.per_condition, entries)

@@ -36,7 +36,7 @@ class Plot:
         self.figure = Figure((width, 4), layout='constrained')
         self.axes = self.figure.subplots(subplot_kw=dict(xlabel=x, ylabel=y))
         self.axes.set_title(title, fontsize='medium')
-        self._legend: list[tuple[Any, str]] = []  # matplotlib's own drops names that start with _.
+        self._legend: list[tuple[Any, str]] = []  # matplotlib would drop names that start with _.
 
     def line(self, entry: Entry, x: Any, y: Any, spread: Any = None, **style: Any) -> None:
         style.setdefault('marker', MARKERS[entry.method_number % len(MARKERS)])
@@ -89,7 +89,10 @@ def curve(entries: list[Entry]) -> Figure:
 
 
 def running(entries: list[Entry]) -> Figure:
-    """Over the whole stream if any entry goes on from domain to domain. Else the domains' mean."""
+    """Plot running accuracy: over the whole stream if any run is continual, else per domain.
+
+    The curves of the domains are averaged.
+    """
     protocols = [record['settings']['protocol'] for entry in entries for record in entry.records]
     continual = any(not protocol['reset'] and not protocol['mixed'] for protocol in protocols)
     plot = Plot(entries[0].condition, 'Images seen', 'Accuracy so far (%)')
@@ -104,7 +107,7 @@ def running(entries: list[Entry]) -> Figure:
 
 
 def _running_accuracy(domains: list[Record], continual: bool) -> pd.Series:
-    """By the images seen. A record's own curves start again at each domain."""
+    """The accuracy by the number of images seen. A record's curves restart at each domain."""
     if not continual:
         return _align([pd.Series(dict(d['running_accuracy'])) for d in domains]).mean(axis=1)
     points: dict[int, float] = {}
@@ -139,7 +142,7 @@ def tradeoff(entries: list[Entry]) -> Figure:
     times, _ = _arrays([entry.statistic('milliseconds') for entry in entries])
     for entry, time in zip(entries, times, strict=True):
         mean, std = _arrays([entry.statistic('gain' if relative else 'accuracy')])
-        mean[np.isnan([time])] = np.nan  # So that the legend calls it missing.
+        mean[np.isnan([time])] = np.nan  # The legend then shows the entry as missing.
         plot.line(entry, [time], mean, std, linestyle='', markersize=8)
     if np.isfinite(times).any():
         plot.axes.set(xscale='log', xlim=(np.nanmin(times) / 2, np.nanmax(times) * 2))

@@ -13,11 +13,12 @@ from .latex_text import escape, printable
 from .results import Compared, Statistic
 
 POINTS = 4.25  # Widths are in digits of \footnotesize, each this wide.
-PAGE_WIDTH, COLUMN_WIDTH, GAP = 81, 54, 1.2  # Of the article class, which is among the narrowest.
-BAND_WIDTH = 98  # On that page, it is shrunk to nearly 7 points.
+# The page is that of the article class, which is among the narrowest.
+PAGE_WIDTH, COLUMN_WIDTH, GAP = 81, 54, 1.2
+BAND_WIDTH = 98  # A band this wide is shrunk to nearly 7 points on that page.
 NAME_WIDTH, HEADING_WIDTH, WORD_WIDTH = 26, 12, 24
-PAGE_LINES, CAPTION_WIDTH = 56, 58  # The second in characters for each such line.
-SPREAD = 1.2  # Of the rows, so that an arrow keeps clear of the deviation above it.
+PAGE_LINES, CAPTION_WIDTH = 56, 58  # The caption's width is in characters per line.
+SPREAD = 1.2  # The row spacing keeps an arrow clear of the deviation above it.
 EMPHASIS = {1: r'\textbf', 2: r'\underline'}
 FLOAT = r"""\begin{%(kind)s}[tp]
 \centering
@@ -60,7 +61,7 @@ def to_latex(table: pd.DataFrame, caption: str, notes: list[str]) -> str:
 
 
 def _fold(rows: list[Row]) -> list[Band]:
-    """As few bands as fit, of even size. Each repeats the names."""
+    """Split the columns into as few equal bands as fit. Each band repeats the row names."""
     columns = range(1, len(rows[0]))
     bands = [rows]
     for count in columns:
@@ -81,7 +82,7 @@ def _cut(band: Band, room: int) -> Iterator[Band]:
 
 
 def _width(bands: list[Band]) -> float:
-    """Of one tabular that holds them all."""
+    """The width of one tabular that holds all the bands."""
     rows = [row for band in bands for row in band]
     return sum(
         GAP + max(row[column].width for row in rows if column < len(row))
@@ -94,7 +95,7 @@ def _lines(row: Row) -> int:
 
 
 def _height(band: Band) -> int:
-    """With its rules."""
+    """The height of a band in lines, including its rules."""
     return 1 + math.ceil(SPREAD * sum(map(_lines, band)))
 
 

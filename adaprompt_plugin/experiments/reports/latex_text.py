@@ -1,4 +1,8 @@
-"""Any text as LaTeX that pdflatex prints with no package, whatever the font encoding."""
+"""Escaping any text so that pdflatex prints it without packages, in any font encoding.
+
+pylatexenc does not do this: it emits commands that need fontenc, such as those for Cyrillic, and it
+leaves `|`, `--` and a leading `[` for LaTeX to misread.
+"""
 
 # ruff: noqa: RUF001
 
@@ -25,7 +29,7 @@ SYMBOLS = (
     | {character: rf'\{name}{{}}' for character, name in NAMED.items()}
     | {character: rf'$\{name}$' for character, name in MATHEMATICAL.items()}
 )
-# By their combining characters.
+# LaTeX's accent commands, by their Unicode combining characters.
 ACCENTS = dict(
     zip(
         '\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0323\u0327',
@@ -36,7 +40,7 @@ ACCENTS = dict(
 
 
 def printable(text: object) -> str:
-    """On one line. A character that LaTeX's own fonts lack is given by its number."""
+    """The text on one line. A character that LaTeX's fonts lack becomes its code point."""
     line = unicodedata.normalize('NFC', ' '.join(str(text).split()))
     return ''.join(c if _command(c) else _substitute(c) for c in line)
 

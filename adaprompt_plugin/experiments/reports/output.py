@@ -14,7 +14,7 @@ IN_EVERY_PAGE = b': AdaPrompt report</title>'
 
 
 def publish(files: Mapping[str, bytes], out: Path, parts: Sequence[str], is_default: bool) -> None:
-    """Only the default folder is tidied, since the user's own may hold several reports."""
+    """Write the files. Old files are removed only in the default folder, which is ours."""
     ledger = Ledger(out)
     changed = [name for name, content in files.items() if ledger.would_lose(name, content)]
     foreign = [name for name in changed if name not in ledger.checksums]
@@ -35,6 +35,6 @@ def publish(files: Mapping[str, bytes], out: Path, parts: Sequence[str], is_defa
 
 
 def _is_of_earlier_release(ledger: Ledger) -> bool:
-    """Those kept no ledger, so their files cannot be told from edited ones."""
+    """Whether an old release wrote the report. It kept no ledger, so edits cannot be detected."""
     page = ledger.folder / PAGE
     return not ledger.checksums and page.is_file() and IN_EVERY_PAGE in page.read_bytes()

@@ -1,4 +1,4 @@
-"""Tables to paste into a paper: methods down, ranked in each column, and tested."""
+"""Tables for a paper, with a row for each method, ranks, and significance tests."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -19,17 +19,17 @@ SUBJECTS = dict(
     calibration_error='Expected calibration error (%, lower is better)',
     milliseconds='Milliseconds an image (lower is better)',
 )
-FEW_COLUMNS = 6  # More leave room for only one decimal.
+FEW_COLUMNS = 6  # With more columns, there is room for only one decimal.
 
 
 class Column(NamedTuple):
     heading: str
-    entries: list[Entry]  # Of one condition.
+    entries: list[Entry]  # They all have the same condition.
     domain: str | None = None  # None stands for the mean.
 
 
 def paper_tables(entries: list[Entry]) -> Iterator[Piece]:
-    """Conditions go across. If there is only one, its domains do."""
+    """The columns are the conditions, or the domains if there is only one condition."""
     groups = list(map_reduce(entries, lambda entry: entry.condition).values())
     shared, headings = split_conditions([group[0].condition for group in groups])
     unnamed = 'default' if len(groups) > 1 else 'Mean'
@@ -93,7 +93,7 @@ def _rivals(column: Column, timed: bool) -> list[str]:
 
 
 def _ranked(cells: dict[str, Compared], lower_is_better: bool) -> dict[str, Compared]:
-    """The best two, by the printed value, so that what looks equal is marked alike."""
+    """Mark the best two by their printed values, so that equal-looking values rank equally."""
     values = {key: float(cell.printed) for key, cell in cells.items() if cell.mean is not None}
     best = sorted(set(values.values()), reverse=not lower_is_better)[:2] if len(values) > 1 else []
     return {k: replace(cells[k], rank=best.index(v) + 1) for k, v in values.items() if v in best}

@@ -46,7 +46,7 @@ def write_report(folder: Path, out: Path | None = None, baseline: str | None = N
 def _add_section(section: Section, files: Files) -> list[dict[str, Any]]:
     """Returns what the page needs of each table and figure."""
     blocks = []
-    # A part without a title has its name for one, which names files and means nothing to a reader.
+    # An untitled part uses its file name as its title, which would mean nothing to a reader.
     title = '' if section.title.replace(': ', '-') == section.name else section.title
     for name in section.show:
         exhibit = EXHIBITS[name]
@@ -79,4 +79,4 @@ def _add_figure(figure: Figure, stem: str, files: Files) -> dict[str, Any]:
         figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
         files[f'{stem}.{kind}'] = buffer.getvalue()
     png = base64.b64encode(files[f'{stem}.png']).decode()
-    return dict(png=png, width=round(100 * figure.get_figwidth()))  # So text is of one size.
+    return dict(png=png, width=round(100 * figure.get_figwidth()))  # Fonts then match in size.

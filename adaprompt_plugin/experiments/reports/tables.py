@@ -12,7 +12,7 @@ Row = dict[str, Statistic | None]  # A column that is None in every row is left 
 
 
 def by_condition(metric: str, subject: str, entries: list[Entry]) -> pd.DataFrame:
-    """Methods down, and conditions across. A condition without a name is headed by `subject`."""
+    """A row per method and a column per condition. An unnamed condition is headed `subject`."""
     found = {(entry.method, entry.condition): entry for entry in entries}
     rows: dict[str, Row] = {entry.method: {} for entry in entries}
     for method, condition in product(rows, dict.fromkeys(entry.condition for entry in entries)):

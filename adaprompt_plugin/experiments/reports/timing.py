@@ -1,4 +1,4 @@
-"""Times that can be compared, although one run encoded the images and the others looked them up."""
+"""Comparable times for runs of which some encoded the images and others used the cache."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -8,11 +8,11 @@ from more_itertools import map_reduce
 from ...evaluation.record import Record
 from ...utils.files import digest
 
-LOADING = 'loading_seconds'  # Only a run that could use stored features records this.
+LOADING = 'loading_seconds'  # Only a run that could use the feature cache records this.
 
 
 class Timing:
-    """Charges every run that could use stored features alike for reading and encoding.
+    """Charges every run that could use the cache the same time for reading and encoding.
 
     Args:
         records: The runs that are shown together.
@@ -32,7 +32,7 @@ class Timing:
         return bool(record.get(LOADING)) and _encoder(record) in self._rates
 
     def seconds(self, record: Record) -> float | None:
-        """None if stored features spared this run an unknown time that others have spent."""
+        """The run's comparable time, or None if the cache saved it an unknown amount."""
         measured = sum(scores['seconds'] for scores in record['domains'].values())
         if self.is_charged(record):
             own = max(measured - record[LOADING], 0)

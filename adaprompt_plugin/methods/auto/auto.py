@@ -1,4 +1,4 @@
-"""Auto: this project's method for a folder of any shape. See docs/auto.md."""
+"""Auto: this project's method for a folder of any shape. See docs/methods/auto.md."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...ops.formulas import mean_text, membership, same_class_pairs
 from ...ops.neighbours import distinct, last_copies
-from ...prompts.templates import BROAD_TEMPLATES, TemplateContest
+from ...prompts.templates import BROAD_TEMPLATES, TemplateSelector
 from ...registry import MODELS
 from ...stages.chain import StageChain
 from ...utils.errors import require_flags
@@ -39,7 +39,7 @@ class Auto(Method):
 
     remembered: tuple[str, ...] = ('text', 'template_weights')
     fits_at_once = True
-    bears_merged_tokens = True  # They draw features towards the mean, which the stages take out.
+    bears_merged_tokens = True  # Merging biases the features, but the stages remove that bias.
     stage_chain: StageChain
 
     def __init__(
@@ -54,11 +54,11 @@ class Auto(Method):
         require_flags(broad_templates=broad_templates)
         super().__init__(backbone, stages=stages or [], memory=memory, interval=interval, **kwargs)
         broad = BROAD_TEMPLATES if broad_templates else ()
-        self.contest = TemplateContest(self.backbone, self.prompts.templates, broad)
+        self.selector = TemplateSelector(self.backbone, self.prompts.templates, broad)
 
     def start(self) -> None:
         from_file = self.prompts.untouched[0] if self.prompts.file else None
-        self.contest.set_classes(self.worded_classes, from_file)
+        self.selector.set_classes(self.worded_classes, from_file)
         self.text = self.backbone.logit_scale * mean_text(self.prompts.untouched)
         self.template_weights: dict[str, float] = {}
 
@@ -66,7 +66,7 @@ class Auto(Method):
         if not (chain := self.stage_chain).due:
             return
         old, new = chain.features[: -chain.waiting], chain.features[-chain.waiting :]
-        # A copy of an image would vote for it, as if it were another.
+        # We drop older copies of an image, since a copy would vote for it as a neighbour.
         rows = torch.arange(len(old), device=old.device)
         old = old[last_copies(chain.features)[rows] == rows]
         widened = has_widened(membership(self.classify(old)), membership(self.classify(new)))
@@ -86,7 +86,8 @@ class Auto(Method):
     def _fit(self, features: Tensor) -> Tensor:
         chain = self.stage_chain
         pool, rows = distinct(torch.cat([features, chain.features, chain.taught_features]))
-        # They come sorted. Shuffled, the rows that stay in memory are a fair sample.
+        # `distinct` sorts the rows. We shuffle them, so that those kept in memory are a fair
+        # sample.
         order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
         pool = pool[order]
         self.choose_templates(pool)
@@ -102,8 +103,8 @@ class Auto(Method):
     @torch.no_grad()
     def choose_templates(self, features: Tensor) -> None:
         logits = self.zero_shot(features)
-        self.template_weights = self.contest.weights(features, logits, self.template_weights)
-        self.text = self.backbone.logit_scale * self.contest.text(self.template_weights)
+        self.template_weights = self.selector.weights(features, logits, self.template_weights)
+        self.text = self.backbone.logit_scale * self.selector.text(self.template_weights)
 
     def own_classifier(self) -> Classifier:
         return Classifier.from_text(self.text[None])
@@ -116,9 +117,9 @@ class Auto(Method):
 
 
 def has_widened(old: Tensor, new: Tensor) -> bool:
-    """Whether a stream of a few classes has gone on to many, which those few would mislead.
+    """Whether a stream of a few classes has moved on to many, so the memory would mislead.
 
-    It compares the chances that two images are classmates, by these soft labels.
+    We compare the rates of same-class pairs, according to the soft labels `old` and `new`.
     """
     if min(len(old), len(new)) < 32:
         return False

@@ -1,4 +1,4 @@
-"""AutoTower: `auto` behind an input filter and a tuned image tower. See docs/auto_tower.md."""
+"""AutoTower: `auto` with an input filter and a tuned tower. See docs/methods/auto_tower.md."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,31 +15,31 @@ from ..core.fitting import FolderFit, SampleReader
 from ..core.guard import guarded
 from ..core.model import Cfg
 from .auto import STAGE_LIST, Auto
-from .change import ChangeWatch
+from .change import ShiftDetector
 from .filters import FILTERS
 from .own_size import at_height, own_height
 from .self_training import SelfTraining, best_filter, class_directions, is_varied
 
-HORIZON = 10_000  # The budget is the mean over so many images, and is spent on the first of them.
-LEAST_SPARE = 0.025  # Of the budget, enough to choose a filter.
+HORIZON = 10_000  # The budget is averaged over this many images, and is spent on the first ones.
+LEAST_SPARE = 0.025  # The part of the budget that is needed to choose a filter.
 CHOOSING_COST = 0.55  # Filters are compared on smaller images, at no more than this cost each.
-BACKWARD_COST = 1.2  # Of a forward pass.
-PROBE = 64  # The first images. They choose the filter, and then show what tuning does.
-BATCH, FEWEST = 32, 8  # Images of an update, and enough for one.
-CHUNK = 16  # Images whose activations are held at once.
-PATIENCE = 256  # Images in a row that were not tuned on.
-STALE = 256  # The stages keep so many features of earlier weights, and half of the later ones.
+BACKWARD_COST = 1.2  # The cost of a backward pass, relative to a forward pass.
+PROBE = 64  # This many first images choose the filter, and then serve to monitor tuning.
+BATCH, FEWEST = 32, 8  # The usual and the smallest number of images in an update.
+CHUNK = 16  # The number of images whose activations are in memory at once.
+PATIENCE = 256  # The method has settled after this many images in a row without an update.
+STALE = 256  # While tuning, the stages keep this many features, plus half of those tuned on.
 # A taught image's feature would go stale as the tower is tuned.
 STAGES = tuple(stage for stage in STAGE_LIST if stage['type'] != 'TaughtLabels')
 
 
 @MODELS.register_module()
 class AutoTower(Auto):
-    """Chooses a filter, tunes the normalisation layers while that pays, and watches for change.
+    """Chooses a filter, tunes the normalisation layers while that helps, and detects shifts.
 
     Args:
-        budget: Encodings for each image, as the mean over the first 10,000 after a change.
-            Below 1 the tower gets smaller images.
+        budget: The compute per image, in forward passes, averaged over the first 10,000 images of a
+            domain. Below 1, the tower gets smaller images.
     """
 
     tunes_image_tower = True
@@ -67,7 +67,7 @@ class AutoTower(Auto):
 
     def start(self) -> None:
         super().start()
-        self.watch, self.changes = ChangeWatch(), 0
+        self.watch, self.changes = ShiftDetector(), 0
         self._begin()
 
     def _begin(self) -> None:
@@ -83,12 +83,12 @@ class AutoTower(Auto):
 
     def _step(self, pixels: Tensor) -> Tensor:
         require_finite(images := self._rgb(pixels))
-        # The stages teach the tower, so they must not wait for the end of a large batch.
+        # The stages supply the pseudo-labels, so we split a large batch to refit them often.
         return torch.cat([self._step_on(part) for part in images.split(PROBE)])
 
     def _step_on(self, images: Tensor) -> Tensor:
-        if self.watch.sees_change(images):
-            self._start_again()  # These may be of both kinds, so the next make the probe.
+        if self.watch.detects_shift(images):
+            self._start_again()  # This batch may mix two domains, so the probe starts after it.
         elif len(self.probe) < PROBE:
             self._add_to_probe(images)
         tuning = not self.course.outcome
@@ -98,12 +98,12 @@ class AutoTower(Auto):
                 features = self._encode(images, self.filter)
         return super()._step(features)
 
-    def _fits_sparingly(self) -> bool:
-        """Once the tower stands still, a fit for each batch costs a tenth more and adds little."""
-        return super()._fits_sparingly() or self.course.outcome is not None
+    def _fits_rarely(self) -> bool:
+        """After tuning has ended, a fit for every batch costs a tenth more and adds little."""
+        return super()._fits_rarely() or self.course.outcome is not None
 
     def _rescorer(self) -> Callable[[Tensor], Tensor]:
-        return self.classify  # Its stages get features, which `_step_on` has encoded.
+        return self.classify  # The stages get features, which `_step_on` has already encoded.
 
     def _predict(self, pixels: Tensor) -> Tensor:
         return super()._predict(self.plain_view(pixels))
@@ -122,7 +122,8 @@ class AutoTower(Auto):
 
         def read_sample(take: Callable[[Tensor], None], enough: Callable[[], bool]) -> None:
             for rows in order.split(batch_size):
-                take(pixels[rows])  # Even if it had settled, since these may be another kind.
+                # We always take one batch, since these images may be a new domain.
+                take(pixels[rows])
                 if enough():
                     break
 
@@ -134,13 +135,13 @@ class AutoTower(Auto):
         return SettleAndFit(self)
 
     def check_latest_updates(self) -> None:
-        """A set may end between two checks, and would then be encoded with unchecked weights."""
+        """Check the updates since the last check, so that no unchecked weights encode a set."""
         if not self.course.outcome and self.course.images > self.course.checked_at:
             self._check(last=False)
 
     @torch.no_grad()
     def fit_features(self, features: Tensor) -> Tensor:
-        """As `Auto.fit`, on features from the filter and the tower as they are now."""
+        """Like `Auto.fit`, for features from the current filter and tower."""
         if self.course.images:
             self.stage_chain.features = features[:0]
         return self._fit(features)
@@ -182,7 +183,7 @@ class AutoTower(Auto):
             self.course.expect(logits, self.tuned_parameters.values())
 
     def _learn_from(self, images: Tensor) -> Tensor:
-        """Their features. If the tower is still being tuned, they make one update."""
+        """Return the images' features. While the tower is being tuned, also make one update."""
         chain, course = self.stage_chain, self.course
         with torch.no_grad():
             ready = len(self.probe) == PROBE <= len(chain.features) and len(images) >= FEWEST
@@ -213,12 +214,12 @@ class AutoTower(Auto):
             self.stage_chain.start(self.stage_chain.text)
 
     def _probe_logits(self) -> Tensor:
-        """Always at one size and with the untouched texts, so that only the tuning moves them."""
+        """The probe's logits. The size and the texts are fixed, so only tuning changes them."""
         self.spent += PROBE * self.costs[self.side]
         return self.zero_shot(self._encode(self.probe.float(), self.filter))
 
     def _is_spent(self) -> bool:
-        """Whether too little is left for a check now, another update, and the check of that."""
+        """Whether the budget cannot pay for a check now, one more update, and its check."""
         cost = self.costs[self.side]
         left = HORIZON * (self.budget - cost) - self.spent
         return left < cost * (2 * PROBE + BACKWARD_COST * BATCH)

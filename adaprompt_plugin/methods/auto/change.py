@@ -1,27 +1,27 @@
-"""Notices that a stream's images have changed in kind, by statistics that no tuning moves."""
+"""Detects a domain shift from pixel statistics, which tuning does not affect."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-WINDOW, MEMORY = 64, 512  # The latest images, and the most that they are compared with.
+WINDOW, MEMORY = 64, 512  # The sizes of the latest window and of its reference.
 BANDS = 5
-SHIFT = 1.0  # In deviations between images. Classes alone seldom differ by as much.
+SHIFT = 1.0  # The threshold in standard deviations. Classes alone seldom differ this much.
 
 
-class ChangeWatch:
+class ShiftDetector:
     """Compares each window of images with those since the last change."""
 
     def __init__(self) -> None:
         self.earlier = self.latest = torch.empty(0, 1 + 2 * BANDS)
 
-    def sees_change(self, images: Tensor) -> bool:
+    def detects_shift(self, images: Tensor) -> bool:
         self.latest = torch.cat([self.latest, statistics(images).cpu()])
         if len(self.latest) < WINDOW:
             return False
         latest, self.latest = self.latest, self.latest[:0]
         changed = len(self.earlier) > 0 and differ(self.earlier, latest)
-        # The window of a change holds images of both kinds, so it is compared with nothing.
+        # The window with the change mixes two domains, so it does not become the reference.
         self.earlier = self.latest if changed else torch.cat([self.earlier, latest])[:MEMORY]
         return changed
 

@@ -1,4 +1,4 @@
-"""Classic repairs of an image at its own size: (batch, 3, height, width) to the same."""
+"""Classic restoration filters. Each keeps the shape (batch, 3, height, width)."""
 
 import math
 from collections.abc import Callable
@@ -12,12 +12,12 @@ from torchvision.transforms.v2.functional import gaussian_blur
 BLOCK = 4  # The side of a cosine transform, in pixels.
 SPECK = 40  # A value this far from its neighbours' median is an outlier.
 LEAST_RANGE = 16  # A flatter image is not stretched any further.
-# Brightness and two colour differences. Noise is as strong in each, and a picture is not.
+# Brightness and two colour differences. Noise is equal in all three, but the signal is not.
 OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 
 
 def denoise(images: Tensor, noise: float | None = None) -> Tensor:
-    """Shrinks the weak cosines of every small block. By default the finest one tells the noise."""
+    """Shrink each block's weak DCT coefficients. By default the finest estimates the noise."""
     steps = torch.arange(BLOCK)
     waves = F.normalize(torch.cos(math.pi * steps[:, None] * (steps + 0.5) / BLOCK))
     basis = torch.kron(waves, waves).view(-1, 1, BLOCK, BLOCK).to(images)
@@ -62,7 +62,7 @@ def _blur(images: Tensor, sigma: float) -> Tensor:
 
 FILTERS: dict[str, Callable[[Tensor], Tensor]] = dict(
     denoise=denoise,
-    smooth=partial(denoise, noise=10),  # For blocks and jagged edges, which the finest misses.
+    smooth=partial(denoise, noise=10),  # For block artefacts, which the estimate misses.
     despeckle=despeckle,
     sharpen=sharpen,
     stretch=stretch,

@@ -1,4 +1,4 @@
-"""Small images reach a method enlarged, and a filter must work on the pixels that they had."""
+"""Small images reach a method upscaled, but a filter must work at their original resolution."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -8,25 +8,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SMALLEST = 8
-DIP = 0.95  # Of other images, each added row explains more, so their ratio is never below 1.
+DIP = 0.95  # A ratio of residuals below this shows upscaling. Other images stay above 1.
 
 
 def own_height(images: Tensor) -> int:
-    """The height from which these were enlarged, or else the one that they have.
+    """The height from which these images were upscaled, or else their current height.
 
-    Their columns then lie among the enlargements of that many values, and not of one more.
+    We fit the columns as upscaled vectors of each length. The residual dips at the true one.
     """
     height = images.shape[2]
     columns = images[:, 1, :, ::4].mT.flatten(0, 1).cpu()
     candidates = range(SMALLEST, max(SMALLEST, height // 2) + 2)
     bases = (torch.linalg.qr(_enlargement(size, height)).Q for size in candidates)
-    misses = torch.stack([(columns - columns @ q @ q.T).abs().mean() for q in bases]) + 1e-3
-    ratio, place = (misses[:-1] / misses[1:]).min(dim=0)
-    return candidates[int(place)] if ratio < DIP else height
+    residuals = torch.stack([(columns - columns @ q @ q.T).abs().mean() for q in bases]) + 1e-3
+    ratio, index = (residuals[:-1] / residuals[1:]).min(dim=0)
+    return candidates[int(index)] if ratio < DIP else height
 
 
 def at_height(height: int, repair: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    """`images`, plus the enlargement of what `repair` changes in them at that `height`."""
+    """Apply `repair` at the resolution `height`, and add the upscaled change to `images`."""
     tall, wide = images.shape[2:]
     if height == tall:
         return repair(images).clamp(0, 255)

@@ -1,4 +1,4 @@
-"""The judgements of `AutoTower`: which filter, whether to tune, towards what, and when to stop."""
+"""`AutoTower`'s decisions: which filter to use, whether to tune, the targets, and when to stop."""
 
 from dataclasses import dataclass, field
 
@@ -9,23 +9,27 @@ from torch import Tensor
 from ...ops.formulas import TINY, same_class_pairs
 from .filters import AMPLIFYING
 
-# What a filter must gain, in standard errors and as a share. More contrast flatters any image.
+# The gain that a filter needs, in standard errors and as a fraction. Filters that amplify contrast
+# (True) need more, since they raise the margin on any image.
 BARS = {False: (1.25, 0.02), True: (2, 0.07)}
 RATE, HALF_RATE = 3e-3, 512  # Adam's first learning rate, and the images after which it has halved.
-TEXT_PULL = 2  # Beside a class's mean image, whose pseudo-labels may be wrong.
+TEXT_PULL = 2  # The weight of a class's text, relative to its pseudo-labelled mean image.
 ENOUGH_CLASSES = 8
 CHECK_EVERY = 384
-LEAST_KEPT = 0.65  # Of as many of the surest third of the first labels as were likely right.
-LEAST_CHANGED = 0.04  # Of all the probe's labels, from one check to the next.
+# Tuning is undone if it changes too many of the probe's most confident labels. It must keep this
+# fraction of the number that were expected to be right.
+LEAST_KEPT = 0.65
+# Tuning ends when a smaller share of the probe's labels changes between checks.
+LEAST_CHANGED = 0.04
 
 Weights = dict[str, Tensor]
 
 
 def best_filter(views: dict[str | None, Tensor], text: Tensor) -> str | None:
-    """The one under whose features the top class leads the most, if it is clearly more."""
+    """The filter that most raises the top class's margin, or None if no gain is clear."""
     leads = {}
     for name, features in views.items():
-        # Half of what all images share is taken for bias. The rest may be a frequent class.
+        # We remove half of the mean feature as bias. The rest may come from a frequent class.
         logits = (features - features.mean(dim=0) / 2) @ text.T
         leads[name] = logits.amax(dim=-1) - logits.mean(dim=-1)
     gains: dict[str | None, float] = {None: 0}
@@ -39,13 +43,13 @@ def best_filter(views: dict[str | None, Tensor], text: Tensor) -> str | None:
 
 
 def is_varied(members: Tensor) -> bool:
-    """A tower that is tuned on a few classes loses the others."""
+    """Whether the images cover enough classes. Tuning on a few would harm the others."""
     chance = same_class_pairs(members) / (len(members) - 1)
     return bool(chance * min((members.shape[1] + 1) / 2, ENOUGH_CLASSES) < 1)
 
 
 def class_directions(features: Tensor, members: Tensor, text: Tensor) -> Tensor:
-    """Where each class's features should go: along its mean image, and along its text."""
+    """The target direction of each class: a mix of its mean image feature and its text."""
     counts = members.sum(dim=0)[:, None]
     means = F.normalize(members.T @ (features - features.mean(dim=0)), eps=TINY)
     return counts / (counts + 2) * means + TEXT_PULL * F.normalize(text - text.mean(dim=0))
@@ -53,16 +57,16 @@ def class_directions(features: Tensor, members: Tensor, text: Tensor) -> Tensor:
 
 @dataclass
 class SelfTraining:
-    """The course of tuning, as seen on the probe. Its labels are those of the centred logits."""
+    """Tracks tuning by its effect on the probe images, labelled by their centred logits."""
 
     images: int = 0
-    passed_over: int = 0  # Images since the last that it tuned on.
+    passed_over: int = 0  # The number of images since the last update.
     outcome: str | None = None  # Why it ended: 'harm', 'no gain' or 'budget'.
     checked_at: int = 0
-    surest: dict[int, int] = field(default_factory=dict)  # Rows and their first labels.
-    likely_right: float = 0  # Of those, by their confidence. With many classes it is far from all.
+    surest: dict[int, int] = field(default_factory=dict)  # Confident rows and their first labels.
+    likely_right: float = 0  # How many of those labels we expect to be right, by their confidence.
     labels: list[int] = field(default_factory=list)
-    weights: Weights = field(default_factory=dict)  # The latest that passed a check.
+    weights: Weights = field(default_factory=dict)  # The latest weights that passed a check.
 
     @property
     def rate(self) -> float:
@@ -80,7 +84,7 @@ class SelfTraining:
         self.likely_right = float(confidences[rows].sum())
 
     def check(self, logits: Tensor, weights: Weights, last: bool) -> Weights:
-        """The weights to go on with."""
+        """Decide whether tuning goes on, and return the weights to use from now on."""
         labels = (logits - logits.mean(dim=0)).argmax(dim=-1).tolist()
         kept = sum(labels[row] == label for row, label in self.surest.items())
         changed = sum(now != before for now, before in zip(labels, self.labels, strict=True))

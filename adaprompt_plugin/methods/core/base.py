@@ -30,20 +30,20 @@ from .tuning import TunedParameters
 
 
 class Method(StreamModel):
-    """Zero-shot classification, with places for a subclass to adapt it.
+    """Zero-shot classification, with methods that a subclass overrides to adapt it.
 
     A subclass makes its state in `start`, names it in `remembered`, and writes `adapt` and
     `classify`. These get finite, unit-length float32 features (batch, dim), and never a label.
 
     Args:
-        stages: They correct the method's logits, in this order.
+        stages: The stages that correct the method's logits, in this order.
         memory, interval: How many images the stages see, and how many come between two fits.
     """
 
     #: The attributes that `start` makes. They are saved and restored: tensors, generators, plain
     #: values, or objects with `state_dict` and `load_state_dict`.
     remembered: tuple[str, ...] = ()
-    #: Options that change what a saved state predicts. It is refused with other values.
+    #: Options that change what a saved state predicts. A state with other values is refused.
     saved_options: tuple[str, ...] = ()
     #: If set, `reset` leaves the tuned parameters as they are.
     reset_keeps_parameters = False
@@ -68,7 +68,7 @@ class Method(StreamModel):
         self.prompts: PromptEnsemble = ensemble
         self.prompts.attach(self.backbone.text)
         self.stage_chain = chain
-        self.worded_classes: Classes = ()  # With their phrases, or the words that a file gave them.
+        self.worded_classes: Classes = ()  # The classes with their phrases or prompt words.
         self.classes: Sequence[str] = ()
         self.updates = 0
         self.tuned_parameters = TunedParameters(self)
@@ -83,7 +83,7 @@ class Method(StreamModel):
         """Learn from a batch."""
 
     def classify(self, features: Tensor) -> Tensor:
-        """Logits from what has been learnt so far, which stays unchanged."""
+        """Return logits from what has been learnt so far, without changing any state."""
         return (self.zero_shot if self.tunes_image_tower else self.classify_untouched)(features)
 
     def adapt_and_classify(self, features: Tensor) -> Tensor:
@@ -99,12 +99,12 @@ class Method(StreamModel):
             return self.zero_shot(features)
 
     def refit_stages(self) -> Tensor:
-        """Fit the stages to the images in memory and the taught ones, and give their logits."""
+        """Fit the stages to the images in memory and the taught ones. Return their logits."""
         assert self.stage_chain
         return self.stage_chain.refit(self.classify)
 
     def own_classifier(self) -> Classifier | None:
-        """`classify` as a few tensors, if it has that form."""
+        """`classify` as an exportable `Classifier`, or None if it does not have that form."""
         return None
 
     @property
@@ -115,20 +115,20 @@ class Method(StreamModel):
     @property
     def can_rescore(self) -> bool:
         """Whether `classify` can give the present logits of earlier images from their features."""
-        # Otherwise what it learns is only in the logits that `adapt_and_classify` returns.
+        # A method that overrides `adapt_and_classify` and remembers nothing has no lasting state.
         lasting = self.remembered or type(self).adapt_and_classify is Method.adapt_and_classify
         return bool(lasting) and self.views == 1 and not self.tunes_image_tower
 
     def folder_fit(self, batch_size: int, seed: int) -> FolderFit:
-        """`fit`, for images that are read one batch at a time."""
+        """An object that does the work of `fit` on images that are read one batch at a time."""
         return FolderFit(lambda inputs: self.fit(inputs, batch_size, seed))
 
     def idle_advice(self) -> str | None:
-        """What to tell a user whose stream brought no update, if one was to be expected."""
+        """Advice for a user whose stream caused no update, or None if that is normal."""
         return None
 
     def harm_advice(self, labels: np.ndarray) -> str | None:
-        """What to tell a user if a stream with these zero-shot labels is one that it may harm."""
+        """Advice if the method may harm a stream with these zero-shot labels, or else None."""
         return None
 
     def findings(self) -> dict[str, Any]:
@@ -136,7 +136,7 @@ class Method(StreamModel):
         return {}
 
     def held_samples(self) -> Held | None:
-        """The samples that it keeps, with their pseudo-labels. By default, those of its buffer."""
+        """The samples that the method keeps, with their pseudo-labels. By default, its buffer's."""
         remembered = (getattr(self, name) for name in self.remembered)
         return next((part.held_samples() for part in remembered if isinstance(part, Buffer)), None)
 
@@ -159,7 +159,7 @@ class Method(StreamModel):
         return self.zero_shot(features)
 
     def plain_view(self, inputs: Tensor) -> Tensor:
-        """One unit feature for each image, of pixels or of the features of its views."""
+        """One unit feature per image: encode pixels, or take the unaugmented view's feature."""
         if inputs.ndim == 4:
             return self.backbone.features(inputs)
         return inputs[:, 0] if inputs.ndim == 3 else inputs
@@ -174,7 +174,7 @@ class Method(StreamModel):
         return self.tuned_parameters.build_optimizer(cfg)
 
     def descend(self, loss: Tensor | None, optimizer: torch.optim.Optimizer) -> None:
-        """Take one step down `loss` and any gradient gathered before, unless that is not finite."""
+        """Take one step on `loss` plus any accumulated gradient. Skip it if that is not finite."""
         self.updates += self.tuned_parameters.descend(loss, optimizer)
 
     # What a user calls.
@@ -211,7 +211,7 @@ class Method(StreamModel):
         Teacher(self).teach(features, labels)
 
     def suggest(self, features: Tensor, count: int) -> Tensor:
-        """The rows that are most worth a label, the best first. It changes nothing."""
+        """The rows that are most worth labelling, best first. The model does not change."""
         return suggest(self, features, count)
 
     def predict(self, features: Tensor) -> Tensor:
@@ -230,13 +230,13 @@ class Method(StreamModel):
         State(self).save(path)
 
     def load_state(self, path: PathLike) -> None:
-        """Go on from a saved state, which may lack some of the classes. Resets return to it."""
+        """Load a saved state, which may lack some of the classes. `reset` then returns to it."""
         State(self).load(path)
 
     def _step(self, inputs: Tensor) -> Tensor:
         if not (chain := self.stage_chain):
             return self.adapt_and_classify(inputs)
-        chain.sparing = self._fits_sparingly()
+        chain.fit_rarely = self._fits_rarely()
         with torch.no_grad():
             chain.add(self.plain_view(inputs))
         updates = self.updates + chain.due  # A fit counts, unless the method has updated too.
@@ -252,7 +252,7 @@ class Method(StreamModel):
     def _rescorer(self) -> Callable[[Tensor], Tensor] | None:
         return self.classify if self.can_rescore else None
 
-    def _fits_sparingly(self) -> bool:
+    def _fits_rarely(self) -> bool:
         return self.backbone.fast
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> 'Method':

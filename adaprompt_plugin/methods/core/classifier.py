@@ -25,11 +25,11 @@ class Classifier(NamedTuple):
     @classmethod
     @torch.no_grad()
     def of(cls, model: 'Method') -> 'Classifier | None':
-        """What gives the model's predictions, or None if those have another form."""
+        """The classifier that gives the model's predictions, or None if there is none."""
         own = model.own_classifier()
         return own.followed_by(model.stage_chain) if own and model.stage_chain else own
 
     def followed_by(self, stages: StageChain) -> 'Classifier | None':
-        """None unless both are linear."""
+        """Fold `stages` into this classifier. Return None unless both are linear."""
         linear = len(self.text) == 1 and stages.fold(self.text[0] + self.weight, self.bias)
         return self.from_text(linear[0][None])._replace(bias=linear[1]) if linear else None

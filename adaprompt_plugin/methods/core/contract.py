@@ -1,4 +1,4 @@
-"""What every method must do, and `check_method`, which tries it on a made-up stream."""
+"""The contract that every method must meet. `check_method` tests it on a synthetic stream."""
 
 import copy
 import math
@@ -38,7 +38,7 @@ def check_method(
 ) -> None:
     """Raise a UserError that names every clause which the method of `cfg` breaks.
 
-    `backbone`, a config or a built one, takes the place of the method's own.
+    `backbone` is a config or a built model. If it is given, it replaces the one in `cfg`.
     """
     if not (backbone := backbone or cfg.get('backbone')):
         raise UserError('This config has no backbone. Give check_method one.')
@@ -59,7 +59,7 @@ def check_method(
 
 
 class Trial:
-    """Fresh models of one method, and a stream of images that it is fairly sure of."""
+    """Builds fresh models of one method, and a stream that they classify fairly confidently."""
 
     def __init__(self, cfg: Mapping[str, Any], backbone: Backbone, classes: Sequence[str]) -> None:
         self.cfg, self.backbone, self.classes = cfg, backbone, classes
@@ -79,7 +79,7 @@ class Trial:
     def fresh(self, seed: int = 0) -> Method:
         """A new model. Its weights reuse the last one's memory, so use one model at a time."""
         shared = {id(w): nn.Parameter(own.copy_(w.data), False) for w, own in self._weights.items()}
-        tokenizer = self.backbone.text.tokenizer  # Slow to copy.
+        tokenizer = self.backbone.text.tokenizer  # It is shared, since copying it is slow.
         backbone = copy.deepcopy(self.backbone, {**shared, id(tokenizer): tokenizer})
         _seed_global_generators(seed)
         model = build(MODELS, self.cfg, backbone=backbone)
@@ -94,7 +94,7 @@ class Trial:
         seed: int = 0,
     ) -> Tensor:
         """The logits of the stream, and then of a prediction, which shows the last update."""
-        _seed_global_generators(seed)  # So that drawing from them breaks one clause, and not all.
+        _seed_global_generators(seed)  # A method that uses them then breaks only one clause.
         logits = []
         for batch in self.stream[batches]:
             logits.append((step or model.step)(batch.clone()).clone())
@@ -281,7 +281,7 @@ def _sound(logits: Tensor, rows: int, trial: Trial) -> bool:
 def _features_near(text: Tensor, count: int, views: int) -> Tensor:
     """Unit features (count, views, dim) whose class leads by a few logits, on any model.
 
-    Less would fill no buffer, and much more would leave no gradient.
+    A smaller margin would fill no buffer, and a much larger one would leave no gradient.
     """
     directions = (text - text.mean(dim=0))[torch.randint(len(text), (count, 1))]
     lead = math.log(len(text)) + 8 * torch.rand(count, views, 1)
@@ -291,7 +291,7 @@ def _features_near(text: Tensor, count: int, views: int) -> Tensor:
 
 
 def _pixels_near(text: Tensor, backbone: Backbone, count: int) -> Tensor:
-    """Noise, moved along its gradient until it passes for the first two classes in turn."""
+    """Noise images, optimised until they are classified as the first two classes in turn."""
     size, labels = to_2tuple(backbone.preprocess_cfg['size']), torch.arange(count) % 2
     pixels = torch.randint(256, (count, 3, *size)).byte()
     for _ in range(10):

@@ -1,4 +1,4 @@
-"""Around every call of a method's own code: its inputs, torch's modes, and its outputs."""
+"""The wrapper around a method's own code, which checks its inputs and outputs."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -46,7 +46,7 @@ def guarded(
 
 
 def checked_inputs(model: 'Method', inputs: Any) -> Tensor:
-    """A copy of a batch, as the method's own code gets it."""
+    """A checked copy of a batch, in the form that the method's own code expects."""
     inputs = torch.as_tensor(inputs).detach().to(model.backbone.device, copy=True)
     return (_checked_pixels if model.tunes_image_tower else _unit_features)(model, inputs)
 
@@ -69,7 +69,7 @@ def _checked_pixels(model: 'Method', pixels: Tensor) -> Tensor:
     if pixels.ndim != 4:
         raise UserError(
             f'{type(model).__name__} tunes the image tower, so it takes pixels '
-            f'(batch, 3, height, width), not stored features {tuple(pixels.shape)}.'
+            f'(batch, 3, height, width), not features {tuple(pixels.shape)}.'
         )
     return pixels
 
@@ -81,6 +81,6 @@ def _unit_features(model: 'Method', features: Tensor) -> Tensor:
     if features.ndim not in (2, 3) or shape[-1] != dim:
         raise UserError(f'Features are (batch, {dim}) or (batch, views, {dim}), not {shape}.')
     largest = features.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo().tiny)
-    features = F.normalize(features / largest, dim=-1)  # So that no square overflows.
+    features = F.normalize(features / largest, dim=-1)  # Scaling first avoids overflow.
     features = features if features.ndim == 3 else features[:, None]
     return features if model.views > 1 else features[:, 0]

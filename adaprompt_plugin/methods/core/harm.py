@@ -1,4 +1,4 @@
-"""Signs, read from zero-shot labels alone, of a stream on which tuning prompts can do harm."""
+"""Signs that prompt tuning may harm a stream. They are read from its zero-shot labels alone."""
 
 import numpy as np
 
@@ -13,9 +13,9 @@ def advice(*signs: str | None) -> str | None:
 
 
 def skew(labels: np.ndarray, classes: int) -> str | None:
-    """Says so if the images are about as alike as those of half the classes would be."""
+    """Describe the skew if the labels effectively cover only half of the classes or fewer."""
     if len(labels) < FEWEST_IMAGES or (chance := _chance_of_a_match(labels)) * len(labels) < 1:
-        return None  # Too few images have a classmate to tell.
+        return None  # There are too few same-class pairs to tell.
     if (present := 1 / chance) > (classes + 1) / 2:
         return None
     return f'to fall into about {present:.0f} of the {classes:,} classes'
@@ -24,9 +24,8 @@ def skew(labels: np.ndarray, classes: int) -> str | None:
 def runs(labels: np.ndarray) -> str | None:
     if len(labels) < FEWEST_IMAGES:
         return None
-    by_chance = _chance_of_a_match(labels) + 1 / np.sqrt(
-        len(labels)
-    )  # Two standard errors, or more.
+    # The margin is at least two standard errors.
+    by_chance = _chance_of_a_match(labels) + 1 / np.sqrt(len(labels))
     in_runs = np.mean(labels[1:] == labels[:-1]) > by_chance + MOST_RUNS
     return 'to come sorted by class' if in_runs else None
 

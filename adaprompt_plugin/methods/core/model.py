@@ -24,7 +24,7 @@ class StreamModel(BaseModel):
     #: Above 1, the loader makes views, and features come as (batch, views, dim).
     views = 1
     augmix = False
-    #: If set, pixels come in the place of features.
+    #: If set, the method gets pixels instead of features.
     tunes_image_tower = False
     #: If set, `--fast` may merge tokens. That costs zero-shot about a point on hard images.
     bears_merged_tokens = False
@@ -35,7 +35,7 @@ class StreamModel(BaseModel):
         with blaming('data_preprocessor'):
             super().__init__(build(MODELS, data_preprocessor or BaseDataPreprocessor()))
         self.backbone: Backbone = build(MODELS, backbone)
-        self.untouched_seconds = 0.0  # Spent on the "before" pass, which is no part of a method.
+        self.untouched_seconds = 0.0  # Time in the unadapted pass, which no method is charged.
         for name in ('mean', 'std'):
             given = getattr(self.data_preprocessor, name, None)
             own = torch.tensor(self.backbone.preprocess_cfg[name])
@@ -53,7 +53,7 @@ class StreamModel(BaseModel):
 
         With `rgb`, they are taken as RGB even by a preprocessor that expects to convert BGR.
         """
-        # It sends the images to its own device, and the backbone may have moved without it.
+        # The preprocessor sends images to its own device, so it must follow the backbone.
         preprocessor, images = (
             self.data_preprocessor.to(self.backbone.device),
             inputs.flatten(0, -4),
@@ -62,7 +62,8 @@ class StreamModel(BaseModel):
             images = images.flip(1)
         images = preprocessor(dict(inputs=images))['inputs']
         stock = isinstance(preprocessor, ClsDataPreprocessor | ImgDataPreprocessor)
-        if stock and not hasattr(preprocessor, 'mean'):  # Its floats would pass for normalised.
+        # Unnormalised floats would be taken as normalised.
+        if stock and not hasattr(preprocessor, 'mean'):
             images = images.byte()
         pixels = images.unflatten(0, inputs.shape[:-3])
         return pixels if self.tunes_image_tower else self.backbone(pixels)
@@ -79,7 +80,7 @@ class StreamModel(BaseModel):
             'a hook watches the image tower': self.backbone.watched,
         }
         first = next((reason for reason, applies in obstacles.items() if applies), None)
-        return first or self.backbone.obstacle_to_storing()
+        return first or self.backbone.obstacle_to_caching()
 
     def test_step(self, data: dict[str, Any], adapt: bool = True) -> list[DataSample]:
         """Predict a batch from our loader, or any batch with `features` or with RGB `inputs`."""
@@ -108,10 +109,10 @@ class StreamModel(BaseModel):
         return (self.backbone(self._fitted(inputs)),)
 
     def init_weights(self) -> None:
-        """Nothing: mmengine's would randomise a timm image tower."""
+        """Do nothing, because mmengine's version would randomise a timm image tower."""
 
     def _fitted(self, images: Tensor | list[Tensor]) -> Tensor:
-        """uint8 images of any size, at the backbone's. Floats and views have that size already."""
+        """Resize uint8 images for the backbone. Floats and views have the right size already."""
         if images[0].ndim == 3 and images[0].dtype == torch.uint8:
             images = [pil_to_tensor(self.backbone.fit(to_pil_image(image))) for image in images]
         return torch.stack(images) if isinstance(images, list) else images

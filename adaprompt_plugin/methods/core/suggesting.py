@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.neighbours import last_copies
-from ...ops.similarity import LABEL_NOISE, kernel, places
+from ...ops.similarity import LABEL_NOISE, cluster_embeddings, kernel
 from ...utils.errors import require_count
 from .guard import guarded
 from .state import State
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from .base import Method
 
 CANDIDATES = 3000  # A larger set is sampled, since each choice takes quadratic time.
-MOST_CHOSEN = 500  # Further suggestions are simply the most doubtful images.
+MOST_CHOSEN = 500  # Further suggestions are simply the most uncertain images.
 
 
 def suggest(
     model: 'Method', inputs: Tensor, count: int, fingerprints: Sequence[str] = ()
 ) -> Tensor:
-    """The rows of `inputs`, the best first. The model is left as it was."""
+    """The rows of `inputs` that are most worth labelling, best first. The model is unchanged."""
 
     def choose(inputs: Tensor) -> Tensor:
         saved, features = State(model).get(), model.plain_view(inputs)
@@ -44,16 +44,16 @@ def suggest(
 def most_worth_a_label(
     features: Tensor, text_logits: Tensor, logits: Tensor, known: Tensor, count: int
 ) -> Tensor:
-    """Rows, each the one whose label would most lower the variance of the doubtful images.
+    """Greedily pick the rows whose labels most reduce the variance of uncertain images.
 
     `known` says which of the images have been taught.
     """
     rows = torch.arange(len(features), device=features.device)
     unique = last_copies(features) == rows
-    doubt = 1 - (logits / 2).softmax(dim=-1).square().sum(dim=-1)
+    uncertainty = 1 - (logits / 2).softmax(dim=-1).square().sum(dim=-1)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
     candidates = order[(unique & ~known)[order]][:CANDIDATES]
-    points = places(features, text_logits)
+    points = cluster_embeddings(features, text_logits)
     asked, answered = points[candidates], points[known][:CANDIDATES]
 
     noise = LABEL_NOISE * torch.eye(len(answered), device=rows.device)
@@ -62,11 +62,13 @@ def most_worth_a_label(
     covariance, chosen = kernel(asked, asked) - explained, rows[:0]
     for _ in range(min(count, MOST_CHOSEN, len(candidates))):
         variances = covariance.diagonal() + LABEL_NOISE
-        worth = (doubt[candidates] @ covariance.square() / variances).index_fill(0, chosen, -1)
+        worth = (uncertainty[candidates] @ covariance.square() / variances).index_fill(
+            0, chosen, -1
+        )
         chosen = torch.cat([chosen, (best := worth.argmax())[None]])
         covariance -= torch.outer(covariance[best], covariance[best] / variances[best])
 
     chosen = candidates[chosen]
-    rest = (doubt + unique).index_fill(0, chosen, -1).masked_fill(known, -1)
+    rest = (uncertainty + unique).index_fill(0, chosen, -1).masked_fill(known, -1)
     ranked = rest.argsort(descending=True, stable=True)[: int((rest >= 0).sum())]
     return torch.cat([chosen, ranked])[:count]

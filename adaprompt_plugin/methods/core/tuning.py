@@ -1,4 +1,4 @@
-"""The parameters that a method tunes: their first values, their optimizer and its steps."""
+"""The parameters that a method tunes: their initial values, their optimizer and its steps."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from ...utils.remembering import capture
 
 
 class TunedParameters:
-    """Those of `model` that require a gradient now."""
+    """The parameters of `model` that require a gradient when this object is made."""
 
     def __init__(self, model: nn.Module) -> None:
         self.named = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -46,7 +46,7 @@ class TunedParameters:
         return build(OPTIMIZERS, cfg, params=list(self.named.values()))
 
     def descend(self, loss: Tensor | None, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether a step was taken."""
+        """Take a step unless the gradient is not finite. Return whether a step was taken."""
         if loss is not None:
             loss.backward()
         gradients = [p.grad for p in self.named.values() if p.grad is not None]
@@ -59,7 +59,7 @@ class TunedParameters:
 
 @torch.inference_mode(False)
 def check_optimizer(cfg: dict[str, Any], shape: Sequence[int] = (1, 1)) -> None:
-    """Tries one step. Some need sparse gradients, or to evaluate the loss again, or other ranks."""
+    """Try one step, to refuse optimizers that need sparse gradients, a closure or many ranks."""
     require_number('optimizer.lr', cfg.get('lr', 0))
     parameter = nn.Parameter(torch.zeros(*shape))
     parameter.grad = torch.ones(*shape)

@@ -16,11 +16,11 @@ EMPTY = 1e9  # The entropy of a free slot.
 
 @MODELS.register_module()
 class ADAPT(Method):
-    """Scales the zero-shot logits by a discriminant of each class's surest images, and their votes.
+    """Scales the zero-shot logits by a discriminant and votes from the most confident images.
 
     Args:
         slots: Images kept for each pseudo-label.
-        alpha: Their share of a class's mean. The rest is its text.
+        alpha: The weight of those images in a class's mean. The rest goes to its text feature.
         scale: The temperature of the discriminant.
     """
 
@@ -43,14 +43,14 @@ class ADAPT(Method):
         self.entropies = self.text.new_full((classes, self.slots), EMPTY)
         self.confidences = self.text.new_zeros(classes, self.slots)
         self.means, self.weights = self.text.clone(), torch.zeros_like(self.text)
-        # Of all residuals. An image changes one class's, so it is kept up and not summed anew.
+        # The scatter of all residuals. An image changes only one class, so we update it in place.
         self.scatter = self.text.new_zeros(dim, dim, dtype=torch.float64)
 
     def adapt_and_classify(self, features: Tensor) -> Tensor:
         return torch.cat([Method.adapt_and_classify(self, image) for image in features.split(1)])
 
     def adapt(self, features: Tensor) -> None:
-        """Of one image."""
+        """Learn from a batch of one image."""
         feature, logits = features[0], self.zero_shot(features)[0]
         confidence, label = logits.softmax(dim=-1).max(dim=-1)
         highest, slot = self.entropies[label].max(dim=-1)
@@ -72,7 +72,7 @@ class ADAPT(Method):
         likelihood = features @ self.weights.T - (self.weights * self.means).sum(dim=-1) / 2
         votes = features @ self._class_sums(self.confidences).T
         evidence = likelihood / self.scale + votes / (2 * self.confidences.count_nonzero() or 1)
-        # It multiplies the logits, and not the probabilities.
+        # The evidence multiplies the logits, and not the probabilities.
         return self.zero_shot(features) * (evidence - evidence.amax(dim=-1, keepdim=True)).exp()
 
     def held_samples(self) -> Held:
@@ -90,7 +90,7 @@ class ADAPT(Method):
         images = int(filled.sum())
         total = (self._class_sums(filled).sum(dim=0) - filled.sum(dim=-1) @ self.means).double()
         centred = self.scatter.addr(total, total, alpha=-1 / images).float()
-        if (spread := centred.trace()) < TINY:  # One image, or its copies: the precision is I.
+        if (spread := centred.trace()) < TINY:  # All the images are equal, so the precision is I.
             self.weights = self.means.clone()
             return
         centred.diagonal().add_(spread / (images - 1))

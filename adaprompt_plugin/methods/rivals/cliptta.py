@@ -12,7 +12,7 @@ from ...utils.errors import require_count
 from ..core.base import Cfg
 from .tent import Tent
 
-MOST_REMEMBERED = 4096  # Images, which at 224 pixels take 0.6 GB.
+MOST_REMEMBERED = 4096  # This many images take 0.6 GB at 224 pixels.
 
 
 @MODELS.register_module()
@@ -21,9 +21,9 @@ class CLIPTTA(Tent):
 
     Args:
         steps: Updates for each batch.
-        per_class: Images remembered for each pseudo-label, the most confident.
+        per_class: How many of the most confident images are kept for each pseudo-label.
         replay: Images drawn from memory at each step, spread evenly over the classes.
-        seed: Of that draw.
+        seed: The seed of that draw.
     """
 
     remembered = ('optimizer', 'memory', 'generator')
@@ -85,6 +85,6 @@ class CLIPTTA(Tent):
 
 
 def contrastive_loss(logits: Tensor) -> Tensor:
-    """Each image should pick one of the batch's pseudo-captions, and the batch use every class."""
+    """Match each image to one pseudo-caption of the batch, and keep the classes diverse."""
     to_captions = logits[:, logits.argmax(dim=-1)]
     return entropy(to_captions).mean() - entropy(log_mean_softmax(logits))

@@ -12,11 +12,11 @@ from ..core.base import Cfg, Method
 
 @MODELS.register_module()
 class DOTA(Method):
-    """Adds a discriminant of running Gaussians, to which each image belongs by its probabilities.
+    """Adds a discriminant of running Gaussians, which are updated with soft pseudo-labels.
 
     Args:
-        sigma, eps: The first variance, and the shrinkage of the shared covariance.
-        rho, eta: The discriminant's weight for each image of a mean class, and the most of it.
+        sigma, eps: The initial variance, and the shrinkage of the shared covariance.
+        rho, eta: The discriminant's weight is `rho` times the mean class count, up to `eta`.
     """
 
     remembered = ('counts', 'means', 'scatters', 'weights')
@@ -37,7 +37,7 @@ class DOTA(Method):
         self.sigma, self.eps, self.eta, self.rho = sigma, eps, eta, rho
 
     def start(self) -> None:
-        self.means = torch.full_like(self.prompts.untouched[0], 0.001)  # As released: not the text.
+        self.means = torch.full_like(self.prompts.untouched[0], 0.001)  # As in the authors' code.
         self.counts = torch.ones_like(self.means[:, 0])
         self.identity = torch.eye(self.backbone.dim, device=self.means.device)
         self.scatters = self.sigma * self.identity.repeat(len(self.classes), 1, 1)
@@ -51,13 +51,14 @@ class DOTA(Method):
         return torch.cat(logits)
 
     def adapt(self, features: Tensor) -> None:
-        """Of one image. A class's covariance is its scatter over its count."""
+        """Learn from one image. A class's covariance is its scatter divided by its count."""
         shares, deviations = self.zero_shot(features)[0].softmax(dim=-1), features - self.means
         self.scatters.baddbmm_((shares[:, None] * deviations)[..., None], deviations[:, None])
         self.counts += shares
         self.means += (shares / self.counts)[:, None] * deviations
         covariance = torch.tensordot(1 / self.counts, self.scatters, dims=1) / len(self.counts)
-        # The means times the precision. Solving for them takes a third of an inverse's time.
+        # The weights are the means times the precision. Solving is three times faster than
+        # inverting.
         shrunk = covariance.lerp(self.identity, self.eps)
         self.weights = torch.linalg.solve_ex(shrunk, self.means.T).result.T
         self.updates += 1

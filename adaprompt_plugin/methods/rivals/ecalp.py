@@ -12,10 +12,10 @@ from ...registry import MODELS
 from ...utils.errors import require_count
 from ..core.base import Cfg, Method
 
-TEXTS, IMAGES = 3, 8  # The neighbours of an image.
+TEXTS, IMAGES = 3, 8  # How many text and image neighbours an image has.
 POWER, ROUNDS = 10, 3
-CARRIED = 0.2  # Of each image's largest entry, to the next propagation.
-SCALE = 10_000  # From a propagated label to logits.
+CARRIED = 0.2  # This fraction of an image's largest entry starts the next propagation.
+SCALE = 10_000  # The factor from a propagated label to a logit.
 
 
 @MODELS.register_module()
@@ -23,7 +23,7 @@ class ECALP(Method):
     """Propagates the texts' labels over a graph of the images, which grows by one at a time.
 
     Args:
-        nodes: The most images in the graph. A new one takes the place of the oldest.
+        nodes: The maximum number of images in the graph. A new image replaces the oldest.
     """
 
     remembered = ('keys', 'links', 'edges', 'labels', 'degrees', 'seen')
@@ -55,7 +55,7 @@ class ECALP(Method):
         return torch.stack(logits)
 
     def classify(self, features: Tensor) -> Tensor:
-        """What one round would bring to an image that joined the graph."""
+        """The labels that one round of propagation would give to each image if it were added."""
         edges, links = self._neighbours(features, _edge(features @ self.keys.T))
         own, theirs = edges.sum(dim=-1, keepdim=True), self.degrees[links] + edges
         edges = _inverse_root(own) * edges * _inverse_root(theirs)
@@ -66,14 +66,14 @@ class ECALP(Method):
         texts = (features @ self.text.T).topk(min(TEXTS, len(self.text)))
         edges = torch.cat([images.values, _edge(texts.values)], dim=-1)
         links = torch.cat([len(self.text) + images.indices, texts.indices], dim=-1)
-        return edges, links.where(edges > 0, 0)  # Never a row that is still empty.
+        return edges, links.where(edges > 0, 0)  # A link must not point to an empty row.
 
     def _link(self, feature: Tensor) -> int:
         """Put an image into the graph, and give its row. It may be its own neighbour."""
-        classes, place = len(self.text), self.seen % self.nodes
-        row, self.seen = classes + place, self.seen + 1
-        self.edges.masked_fill_(self.links == row, 0)  # Those to the image that leaves.
-        self.keys[place], self.labels[row] = F.normalize(self.context * feature, dim=-1), 0
+        classes, slot = len(self.text), self.seen % self.nodes
+        row, self.seen = classes + slot, self.seen + 1
+        self.edges.masked_fill_(self.links == row, 0)  # Cut the links to the replaced image.
+        self.keys[slot], self.labels[row] = F.normalize(self.context * feature, dim=-1), 0
         offered = _edge(self.keys @ feature)
         weakest, slots = self.edges[classes:, :IMAGES].min(dim=-1)
         (closer,) = torch.where(offered > weakest)

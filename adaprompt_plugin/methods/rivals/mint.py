@@ -19,7 +19,7 @@ class Mint(Tent):
     """Spreads the pseudo-classes apart, by one step from the original weights on a mean gradient.
 
     Args:
-        prior: Images at which a class's mean feature counts as much as its text.
+        prior: The number of images at which a class's mean feature counts as much as its text.
     """
 
     remembered = ('sums', 'counts', 'tuned_sums', 'tuned_counts', 'gradient', 'batches')

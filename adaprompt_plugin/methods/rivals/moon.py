@@ -11,7 +11,7 @@ from ...ops.formulas import mean_text
 from ...registry import MODELS
 from .transduction import LEAST, Transduction
 
-LONGEST, SHARPEST = 0.999, 500  # Of a mean of unit features, and of a refitted concentration.
+LONGEST, SHARPEST = 0.999, 500  # Upper limits for a mean's length and for a concentration.
 
 
 class VonMisesFisher(NamedTuple):
@@ -26,7 +26,7 @@ class VonMisesFisher(NamedTuple):
 
 @MODELS.register_module()
 class MOON(Transduction[VonMisesFisher]):
-    """As StatA, on the sphere. A class that seems to be absent stays closer to its text."""
+    """Like StatA, but on the sphere. A class that seems absent stays closer to its text."""
 
     fewest, rounds = 2, 1
 
@@ -38,10 +38,10 @@ class MOON(Transduction[VonMisesFisher]):
 
     def refit(self, features: Tensor, membership: Tensor, first: VonMisesFisher) -> VonMisesFisher:
         classes = len(self.classes)
-        sureness = 1 - torch.special.entr(membership).sum(dim=-1, keepdim=True) / math.log(classes)
+        certainty = 1 - torch.special.entr(membership).sum(dim=-1, keepdim=True) / math.log(classes)
         counts = membership.argmax(dim=-1).bincount(minlength=classes) * first.presence
         freedom = (counts / (counts + 1))[:, None]
-        resultants = first.means.lerp(_class_means(features, sureness * membership), freedom)
+        resultants = first.means.lerp(_class_means(features, certainty * membership), freedom)
         concentrations = self._concentrations(resultants.norm(dim=-1)).clamp(max=SHARPEST)
         return VonMisesFisher(F.normalize(resultants, dim=-1), concentrations, first.presence)
 

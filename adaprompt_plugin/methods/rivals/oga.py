@@ -15,7 +15,7 @@ from ..core.base import Cfg, Method
 
 @MODELS.register_module()
 class OGA(Method):
-    """Multiplies the zero-shot probabilities by a Gaussian of each class's surest images.
+    """Multiplies the zero-shot probabilities by Gaussians fitted to the most confident images.
 
     Args:
         slots: Images kept for each pseudo-label.

@@ -20,11 +20,11 @@ TOP_LAYERS = re.compile(r'(blocks|layers)\.(9|10|11)\.|layer4\.')  # The authors
 
 @MODELS.register_module()
 class SAR(Tent):
-    """Tent on the reliable images alone, with a sharpness-aware step and a way back.
+    """Tent on the reliable images alone, with a sharpness-aware step and a reset on collapse.
 
     Args:
         margin: An image is reliable below this share of the highest entropy.
-        radius: How far uphill the gradient is taken.
+        radius: The size of the ascent step at whose end the gradient is taken.
         collapse: The weights are restored when the moving mean of the loss falls below this.
     """
 
@@ -66,6 +66,7 @@ class SAR(Tent):
             self.descend(loss := losses[losses < most].mean(), self.optimizer)
             earlier = loss.item() if self.mean_loss is None else self.mean_loss
             self.mean_loss = 0.9 * earlier + 0.1 * loss.item()
-            if self.mean_loss < self.collapse:  # The momentum and this mean stay, as released.
+            # As in the authors' code, the momentum and the mean loss are not reset.
+            if self.mean_loss < self.collapse:
                 self.tuned_parameters.rewind()
         return logits  # From before the update.

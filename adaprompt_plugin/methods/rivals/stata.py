@@ -10,7 +10,7 @@ from .transduction import LEAST, Gaussians, Transduction, scatter
 
 @MODELS.register_module()
 class StatA(Transduction[Gaussians]):
-    """Each class's Gaussian is anchored to its text, the more so the fewer images it has."""
+    """Anchors each class's Gaussian to its text. The anchor is stronger for a small class."""
 
     def first_mixture(self, features: Tensor, zero_shot: Tensor) -> Gaussians:
         text = mean_text(self.prompts.untouched).to(features)

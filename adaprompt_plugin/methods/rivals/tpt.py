@@ -17,7 +17,7 @@ class TPT(Method):
     """For each image, tunes the prompt to make its most confident views agree.
 
     Args:
-        views: Of each image, the plain one included.
+        views: The number of views of each image, including the unaugmented one.
         augmix: Whether AugMix is applied to the random crops.
         keep: The fraction of views, those of lowest entropy, that the loss is taken on.
         steps: Updates for each image.

@@ -6,17 +6,17 @@ from torch import Tensor
 from ...registry import MODELS
 from .transduction import Gaussians, Transduction, scatter
 
-SUREST = 8  # The images that give a class its first mean.
+TOP_IMAGES = 8  # The number of most confident images that give a class its initial mean.
 
 
 @MODELS.register_module()
 class TransCLIP(Transduction[Gaussians]):
     """Every class has a unit mean, and all share one diagonal covariance."""
 
-    fewest = SUREST
+    fewest = TOP_IMAGES
 
     def first_mixture(self, features: Tensor, zero_shot: Tensor) -> Gaussians:
-        weights, rows = zero_shot.T.topk(SUREST)
+        weights, rows = zero_shot.T.topk(TOP_IMAGES)
         means = F.normalize((weights[..., None] * features[rows]).sum(dim=1), dim=-1)
         return Gaussians(means, features.new_tensor(1 / features.shape[1]))
 

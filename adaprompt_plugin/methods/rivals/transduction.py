@@ -1,4 +1,4 @@
-"""What TransCLIP, StatA and MOON share: images are assigned to a mixture, which is fitted anew."""
+"""The loop of TransCLIP, StatA and MOON: assign the images to a mixture, and then refit it."""
 
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -8,13 +8,13 @@ from ...ops.neighbours import nearest, undirected
 from ..core.base import Method
 
 NEIGHBOURS, REFITS = 3, 10
-TEMPERATURE = 50  # Of the mixture's log-likelihoods.
-LEAST = 1e-12  # Of a variance or a class's weight.
+TEMPERATURE = 50  # The temperature of the mixture's log-likelihoods.
+LEAST = 1e-12  # The lower limit of a variance, and of a class's weight.
 
 
 class Mixture(Protocol):
     def log_likelihood(self, features: Tensor) -> Tensor:
-        """Of each image under each class, up to a constant."""
+        """The log-likelihood of each image under each class, up to a constant."""
 
 
 M = TypeVar('M', bound=Mixture)
@@ -37,7 +37,7 @@ def scatter(features: Tensor, membership: Tensor, means: Tensor) -> Tensor:
 
 
 class Transduction(Method, Generic[M]):
-    """Fits each batch or set by itself, and carries nothing on. A subclass writes the mixture."""
+    """Fits each batch or set independently of all others. A subclass defines the mixture."""
 
     fits_at_once = True
     #: A smaller batch gets the zero-shot prediction.

@@ -17,7 +17,7 @@ class ZERO(Method):
     """The most confident views of an image vote. The output is the share of the votes.
 
     Args:
-        views: Of each image, the plain one included.
+        views: The number of views of each image, including the unaugmented one.
         keep: The fraction of views, those of lowest entropy, that vote.
     """
 
@@ -40,7 +40,7 @@ class ZERO(Method):
 
     @staticmethod
     def _break_tie(tied: Tensor, reserves: Tensor) -> Tensor:
-        """The first reserve to name a tied class decides; failing that, the first one's logits."""
+        """The first discarded view that picks a tied class wins. Else the first one's logits do."""
         choices = reserves.argmax(dim=-1)
         decisive = tied.gather(1, choices)
         named = choices.gather(1, decisive.int().argmax(dim=1, keepdim=True))[:, 0]

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from more_itertools import map_reduce
 
-from ...classes.list_marks import TwoReadings, named, read_marks
+from ...classes.list_marks import AmbiguousMark, named, read_marks
 from ...classes.lists import SETTLE
 from ...classes.names import Name, is_split, name_key, prompt_words
 from ...utils.errors import UserError, abridge, unknown
@@ -26,7 +26,7 @@ def classes_from_folders(inputs: Inputs) -> list[str]:
     check_names(names, 'Put the images into one folder for each class')
     try:
         return named(names, read_marks(names).words)
-    except TwoReadings as doubt:
+    except AmbiguousMark as doubt:
         raise UserError(
             f'The folder {doubt}. Add --classes with the names that you mean, with or without it.'
         ) from doubt

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from more_itertools import duplicates_everseen
 
-from ...classes.list_marks import COMMENT, TwoReadings, named, read_marks
+from ...classes.list_marks import COMMENT, AmbiguousMark, named, read_marks
 from ...classes.lists import CLASS_HEADINGS, NAME_HEADINGS, SETTLE, listed_names
 from ...classes.names import name_key
 from ...classes.phrases import Classes, phrases_of
@@ -167,7 +167,7 @@ def _of_names(path: PathLike, names: list[str], numbers: Sequence[int] = ()) -> 
     """Where the numbers stand apart from the names, a doubtful mark belongs to its name."""
     try:
         reading = read_marks(names, 'keep' if numbers else 'refuse')
-    except TwoReadings as doubt:
+    except AmbiguousMark as doubt:
         raise UserError(
             f'{path}: {doubt}. Write every line like "1. cat", or without a mark; or {SETTLE}.'
         ) from doubt

@@ -3,11 +3,10 @@
 import codecs
 import os
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from ...images.decoding import SYSTEM_FOLDERS, is_image_name
+from ...images.finding import SYSTEM_FOLDERS, FolderWalker, is_image_name
 from ...utils.errors import UserError, abridge
 from ...utils.files import PathLike
 from ...utils.notices import forget_warnings
@@ -22,8 +21,8 @@ class Inputs:
     """The images in the order given, each once."""
 
     def __init__(self, sources: Iterable[PathLike]) -> None:
-        self.subfolders: set[str] = set()  # The names of those below the given ones, even if empty.
-        self.passed_over: Counter[str] = Counter()  # By extension, or by system folder.
+        self._walker = FolderWalker()
+        self.subfolders, self.passed_over = self._walker.subfolders, self._walker.skipped
         self._found: dict[str, tuple[str, str | None, Trail]] = {}  # By absolute path.
         forget_warnings()  # Those that were given for other images.
         given = [os.fspath(source) for source in sources]
@@ -78,7 +77,7 @@ class Inputs:
                 'Write one path a line, from the current folder or from that of the list.'
             )
         else:  # Not a list of images, but a text that a shell's wildcard matched.
-            self._pass_over(source)
+            self._walker.skip(source)
 
     def _add_named(self, path: str) -> None:
         suffix = Path(path).suffix
@@ -87,44 +86,19 @@ class Inputs:
         elif not suffix or is_image_name(f'image{suffix}') or not os.path.exists(path):
             self._add(path, Path(os.path.abspath(path)).parent.name)
         else:
-            self._pass_over(path)
+            self._walker.skip(path)
 
     def _add_folder(self, root: str) -> None:
         # By class folder and then by the rest of the path, as mmpretrain's CustomDataset sorts.
-        found = sorted(path.split(os.sep, 1) for path in self._walk(root, '', frozenset()))
+        found = sorted(path.split(os.sep, 1) for path in self._walker.images_in(root))
         nested = any(len(parts) > 1 for parts in found)
         own_name = None if nested else Path(os.path.abspath(root)).name
         for parts in found:
             trail = tuple(os.path.join(*parts).split(os.sep)[:-1])
             self._add(os.path.join(root, *parts), trail[0] if trail else own_name, trail)
 
-    def _walk(self, root: str, relative: str, above: frozenset[str]) -> Iterator[str]:
-        folder = os.path.realpath(os.path.join(root, relative))
-        if folder in above:  # A link back up the tree.
-            return
-        try:
-            with os.scandir(folder) as entries:
-                visible = [entry for entry in entries if not entry.name.startswith('.')]
-        except PermissionError:
-            yield relative  # Reading it as an image reports it, and the rest go on.
-            return
-        for entry in visible:
-            path = os.path.join(relative, entry.name)
-            if entry.name in SYSTEM_FOLDERS:
-                self.passed_over[entry.name] += 1
-            elif os.path.isdir(entry):
-                self.subfolders.add(entry.name)
-                yield from self._walk(root, path, above | {folder})
-            elif is_image_name(entry.name) and (entry.is_symlink() or entry.is_file()):
-                yield path
-            else:
-                self._pass_over(path)
-
     def _add(self, path: str, folder: str | None, trail: Trail = ()) -> None:
         self._found.setdefault(os.path.abspath(path), (path, folder, trail))
-
-    def _pass_over(self, path: str) -> None:
-        self.passed_over[Path(path).suffix.lower() or 'no extension'] += 1
 
 
 def _system_mark(path: str) -> str | None:

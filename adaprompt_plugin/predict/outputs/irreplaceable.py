@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...images.catalog import Catalog
-from ...images.decoding import is_image_name
+from ...images.finding import is_image_name
 from ...methods.core.state import taught_in
 from ...utils.errors import UserError
 from ...utils.files import PathLike, file_digest
@@ -30,7 +30,7 @@ def refuse_replacing(outputs: Mapping[str, Any], saves_state: str = '--save-stat
 
 def note_as_ours(path: PathLike, uses_cache: bool) -> None:
     """Remember these predictions, so that a later run can tell if the user has edited them."""
-    catalog, path = Catalog(stored=True), os.path.realpath(path)
+    catalog, path = Catalog(cached=True), os.path.realpath(path)
     if uses_cache or catalog.noted(path, WRITTEN):  # An older note would make them look edited.
         catalog.note(path, WRITTEN, file_digest(path))
         catalog.save()
@@ -55,7 +55,7 @@ def _work_in(path: Path, saves_state: bool) -> str | None:
 
 
 def _labels_in(path: Path) -> str | None:
-    written = Catalog(stored=True).noted(str(path), WRITTEN)
+    written = Catalog(cached=True).noted(str(path), WRITTEN)
     if file_digest(path) in written or not has_columns(path, HEADINGS):
         return None
     if not has_columns(path, dict(confidence=[])):

@@ -10,7 +10,7 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from ...images.catalog import Catalog
-from ...images.decoding import Source
+from ...images.sources import Source
 from ...utils.files import PathLike, replacing, require_writable
 from ...utils.log import warn
 from ...utils.privacy import allowed_bits

@@ -1,11 +1,11 @@
 """The figures of a run: what was predicted, what adapting changed, and whether that helped."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 from ...evaluation.metrics import accuracy
 from ..inputs.taught import Taught
@@ -20,7 +20,7 @@ Report = dict[str, Any]
 def make_report(
     predictions: Predictions, labels: Labels | None, updates: int, taught: Taught
 ) -> Report:
-    """Of the predictions as the method made them. No score counts an image that it was taught."""
+    """The figures of a run. No accuracy counts an image whose label was taught."""
     done, classes = predictions.done, predictions.classes
     before, after = predictions.zero_shot[done], predictions.labels[done, 0]
     counts_before, counts_after = Counter(before.tolist()), Counter(after.tolist())
@@ -49,11 +49,9 @@ def make_report(
     return report
 
 
-def wilson_interval(right: int, images: int, z: float = 1.96) -> list[float]:
-    """In percent. It holds the accuracy for 95% of random samples."""
-    middle = right + z**2 / 2
-    reach = z * math.sqrt(right * (images - right) / images + z**2 / 4)
-    return [100 * (middle + sign * reach) / (images + z**2) for sign in (-1, 1)]
+def wilson_interval(right: int, images: int) -> list[float]:
+    """The 95% confidence interval of the accuracy, in percent."""
+    return [100 * float(end) for end in binomtest(right, images).proportion_ci(method='wilson')]
 
 
 def _score(

@@ -1,7 +1,8 @@
 """A report, as the terminal shows it."""
 
-import math
 from typing import Any
+
+from scipy.stats import binomtest
 
 from ...evaluation.table import text_table
 from .report import Report
@@ -98,8 +99,8 @@ def _confusion(scores: dict[str, Any], classes: list[str]) -> str:
 
 def _verdict(scores: dict[str, Any]) -> str:
     corrected, spoilt = scores['corrected'], scores['spoilt']
-    # McNemar's test, with the correction for continuity, at the 5% level.
-    if abs(corrected - spoilt) - 1 <= 1.96 * math.sqrt(corrected + spoilt):
+    # This is McNemar's exact test, at the 5% level.
+    if corrected == spoilt or binomtest(corrected, corrected + spoilt).pvalue > 0.05:
         verdict = 'These labels show no difference beyond chance'
     else:
         verdict = f'Adapting {"helps" if corrected > spoilt else "hurts"} here'

@@ -28,7 +28,7 @@ def write_predictions(path: PathLike, predictions: Predictions) -> None:
         # A file's name need not be valid Unicode.
         text = codecs.getwriter('utf-8')(file, 'backslashreplace')
         WRITERS[Path(path).suffix.lower()](text, predictions)
-    note_as_ours(path, predictions.catalog.stored)
+    note_as_ours(path, predictions.catalog.cached)
 
 
 def write_unfinished(path: PathLike, predictions: Predictions) -> Path:

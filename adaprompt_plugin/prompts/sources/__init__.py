@@ -15,7 +15,7 @@ FILES: dict[str, type[PromptFile]] = dict(descriptions=Descriptions, coop=CoOpCo
 
 
 def open_source(source: Any, templates: Any) -> tuple[Any, PromptFile | None]:
-    """The templates that count, and the file that stands behind them, if there is one."""
+    """The templates to use, and the prompt file that they come from, if any."""
     if source is None:
         return templates, None
     keys = set(source) if isinstance(source, Mapping) else set()
@@ -34,7 +34,7 @@ def open_source(source: Any, templates: Any) -> tuple[Any, PromptFile | None]:
 
 
 def describe_prompts(options: Mapping[str, Any]) -> dict[str, Any]:
-    """`model.prompts` by what it holds, and not by where that came from."""
+    """Describe `model.prompts` by its content, and not by the path that it came from."""
     described = {key: value for key, value in options.items() if key != 'source'}
     if options.get('source') is not None:
         described['templates'], file = open_source(options['source'], None)

@@ -1,4 +1,4 @@
-"""What a file of prompts tells `PromptEnsemble`."""
+"""The interface between a file of prompts and `PromptEnsemble`."""
 
 import os
 from abc import ABC, abstractmethod
@@ -20,14 +20,14 @@ class Texts(NamedTuple):
 
 
 class PromptFile(ABC):
-    #: One, which stands for the file's prompts in records and messages.
+    #: A single placeholder template, which stands for the file in records and messages.
     templates: list[str]
 
     def __init__(self, key: str, path: PathLike, **options: str) -> None:
         if not isinstance(path, str | os.PathLike) or not Path(path).expanduser().is_file():
             raise UserError(f'There is no file of prompts {path}. Give one with --prompts.')
         self.path = Path(path).expanduser()
-        #: The `source` that opens it again from any folder, and what tells it from other prompts.
+        #: `source` reopens the file from any folder. `identity` identifies it by its content.
         self.source = {key: str(self.path.absolute()), **options}
         self.identity = {key: f'sha256:{file_digest(self.path)}', **options}
 

@@ -16,15 +16,15 @@ from .base import PromptFile, Texts
 from .inert import InertCheckpoint
 
 WRAPPERS = re.compile(r'^(module\.|prompt_learner\.)+')
-TOLERANCE = 0.02  # Between an embedding and its copy in half precision, as a share of its length.
-COMPARED = 16  # Of each token's embedding, enough dimensions to recognise a class name.
+TOLERANCE = 0.02  # The relative distance allowed between an embedding and its float16 copy.
+COMPARED = 16  # This many dimensions of each token are enough to recognise a class name.
 
 
 class CoOpContext(PromptFile):
-    """Vectors in the place of a template's words, shared by all classes or each class's own.
+    """Learnt vectors that replace a template's words. They are shared or class-specific.
 
     Args:
-        position: Of the class name among them: 'end', 'middle' or 'front'. The file does not say.
+        position: Where the class name goes: 'end', 'middle' or 'front'. The file does not say.
     """
 
     def __init__(self, coop: PathLike, position: str = 'end') -> None:
@@ -50,20 +50,20 @@ class CoOpContext(PromptFile):
         words = [word.replace('_', ' ') for own in by_class for word in own]
         texts = [self.templates[0].replace('{}', word) for word in words]
         require_fit(tower, self.templates, words)
-        if self.vectors.ndim == 2:  # Contexts of their own would tell the classes apart.
+        if self.vectors.ndim == 2:  # Class-specific contexts would tell equal names apart.
             check_distinct(tower, list(classes), by_class)
         tokens, counts = tower.tokenize(texts), list(map(len, by_class))
         rows = self._rows(tower, list(classes)).repeat_interleave(torch.tensor(counts))
         slots = torch.full_like(tokens, FIXED)
         for own, word, row in zip(slots, words, rows, strict=True):
             span, _ = tower.locate('X ' * self.before + word)
-            places = torch.arange(self.length) + span.start
-            places[self.before :] += span.stop - span.start - self.before  # Past the name.
-            own[places] = row * self.length + torch.arange(self.length)
+            positions = torch.arange(self.length) + span.start
+            positions[self.before :] += span.stop - span.start - self.before  # Past the name.
+            own[positions] = row * self.length + torch.arange(self.length)
         return Texts(tokens, slots, counts)
 
     def _rows(self, tower: TextTower, names: list[str]) -> Tensor:
-        """Which context each class gets. One of its own goes by name, if the file tells names."""
+        """The index of each class's context. We match by name if the file includes the names."""
         if self.vectors.ndim == 2:
             return torch.zeros(len(names), dtype=torch.long)
         if self.name_tokens is None:
@@ -82,7 +82,7 @@ class CoOpContext(PromptFile):
                 f'{self.path} has a context for each of its classes, and none for '
                 f'{abridge(lost, 3)}. Name the classes as it was trained.'
             )
-        # Two of ImageNet's classes may share a name. Each keeps the context at its own place.
+        # Two ImageNet classes may share a name. Each then keeps the context at its own index.
         return (alike * (1 + torch.eye(*alike.shape))).argmax(dim=1)
 
 
@@ -104,7 +104,7 @@ def _read(path: Path) -> tuple[Tensor, Tensor | None, Tensor | None]:
             start = file.tensor(start).reshape(-1, vectors.shape[-1])[0].float()
         if vectors.ndim == 3 and names is not None:
             names = file.tensor(names)[..., :COMPARED].float()
-    except Exception as error:  # Which one depends on where the file stops making sense.
+    except Exception as error:  # Different damage raises different errors.
         raise UserError(
             f'{path} is not a CoOp checkpoint with a `ctx`, or is damaged. Give a '
             'prompt_learner/model.pth.tar-NN, or a .json of descriptions.'

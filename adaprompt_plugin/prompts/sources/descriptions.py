@@ -17,14 +17,14 @@ from ...utils.errors import UserError, abridge
 from ...utils.files import PathLike
 from ...utils.log import warn
 from ...utils.text_files import fold, read_text, visible
-from ..distinct_texts import check_twins
+from ..distinct_texts import check_duplicates
 from .base import PromptFile, Texts
 
 EXAMPLE = 'Write it as {"cat": ["A cat has whiskers.", ...], ...}'
 
 
 class Descriptions(PromptFile):
-    """A class's text feature is the mean of its sentences'. No template goes around them."""
+    """A class's text feature is the mean over its sentences, which get no template."""
 
     def __init__(self, descriptions: PathLike) -> None:
         super().__init__('descriptions', descriptions)
@@ -61,7 +61,7 @@ class Descriptions(PromptFile):
             )
         if cut:  # Published files have a few long sentences, whose start still describes the class.
             warn(f'{cut} of the sentences in {self.path} are cut, to fit the text tower.')
-        check_twins(tower, names, found)
+        check_duplicates(tower, names, found)
         tokens = tower.tokenize(texts)
         return Texts(tokens, torch.full_like(tokens, FIXED), list(map(len, found)))
 
@@ -76,7 +76,7 @@ class Descriptions(PromptFile):
 
 
 def _key(name: str) -> str:
-    """Ignores case, spaces, underscores and hyphens. CuPL puts a car's year last, CoOp first."""
+    """A key that ignores case, separators, and whether a car's year is first or last."""
     # The hyphen of 'grade A-' or '-5' is a sign, and stays.
     year_last = re.sub(r'^(\d{4}) (.+)', r'\2 \1', fold(visible(name)))
     return re.sub(r' |(?<=\w)-(?=\w)', '', year_last.replace(' - ', ' '))

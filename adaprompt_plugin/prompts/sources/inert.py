@@ -1,4 +1,4 @@
-"""Tensors from a training checkpoint, with none of its objects.
+"""Reading the tensors of a training checkpoint without unpickling its objects.
 
 `torch.load(weights_only=True)` refuses a whole file for one object, and CoOp's checkpoints hold a
 scheduler with its optimizer. Here every name in the pickle, torch's own too, becomes an empty
@@ -22,7 +22,7 @@ DTYPES = dict(
 
 
 class Record(dict[Any, Any]):
-    """In the place of any object. It keeps the arguments, and the items if that was a dict."""
+    """A stand-in for any pickled object. It keeps the arguments, and a dict's items."""
 
     arguments: tuple[Any, ...]
     __hash__ = object.__hash__  # type: ignore[assignment]  # An optimizer's keys are tensors.
