@@ -4,7 +4,6 @@ import ast
 import copy
 import os
 import pickle
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ import pytest
 import torch
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
+from processes import succeeded
 from small import EAGER, read_results, shipped_methods
 
 from adaprompt_plugin.apis.testing import run_test
@@ -23,6 +23,8 @@ from adaprompt_plugin.config.checks import check_config
 from adaprompt_plugin.config.loading import load_config, read_config, shipped
 from adaprompt_plugin.engine import AdaptationHook
 from adaprompt_plugin.registry import DATASETS, MODELS, build
+
+pytest_plugins = ['processes']
 
 STOCK_TOOLS = Path(mmpretrain.__file__).parent / '.mim/tools'
 
@@ -91,7 +93,7 @@ from adaprompt_plugin.backbones import OpenCLIP
 from adaprompt_plugin.buffers import ConfidenceBuffer
 from adaprompt_plugin.datasets import CIFAR10C
 from adaprompt_plugin.methods import AdaPrompt
-from adaprompt_plugin.prompts import PromptEnsemble
+from adaprompt_plugin.prompts.ensemble import PromptEnsemble
 {text}""")
     load_config(tmp_path / 'classes.py').dump(tmp_path / 'dumped.py')
     outcomes = []
@@ -132,15 +134,21 @@ def test_the_stock_runner_changes_the_prompts_and_nothing_else_and_starts_afresh
     assert torch.equal(runner.model.prompts.context, after['prompts.context'])
 
 
-def stock(tool, *arguments, cwd):
-    command = [sys.executable, STOCK_TOOLS / tool, *map(str, arguments)]
-    env = dict(os.environ, MPLBACKEND='agg')
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
+@pytest.fixture
+def stock(start):
+    """Runs a script of mmpretrain's. Only in a new process must the config import the plugin."""
+
+    def run(tool, *arguments, new_process=False):
+        launch = partial(start.program, sys.executable) if new_process else start.script
+        succeeded(launch(STOCK_TOOLS / tool, *arguments, MPLBACKEND='agg'))
+
+    return run
 
 
 @pytest.mark.slow
-def test_mmpretrains_own_test_and_confusion_matrix_scripts(run, fitted_clip, data_root, tmp_path):
+def test_mmpretrains_own_test_and_confusion_matrix_scripts(
+    run, stock, fitted_clip, data_root, tmp_path
+):
     ours = run('adaprompt_cifar10c', '--corruptions', 'fog', 'snow', '--no-store', *EAGER)
     config = shipped()['adaprompt_cifar10c']
     options = [
@@ -151,7 +159,7 @@ def test_mmpretrains_own_test_and_confusion_matrix_scripts(run, fitted_clip, dat
         'test_dataloader.batch_size=8',
     ]
     flags = ['--work-dir', 'stock', '--out', 'p.pkl', '--show-dir', 'shown', '--interval', 40]
-    stock('test.py', config, 'none', *flags, *options, cwd=tmp_path)
+    stock('test.py', config, 'none', *flags, *options, new_process=True)
     theirs = read_results(tmp_path / 'stock')
     assert np.array_equal(theirs['predictions']['confidence'], ours['predictions']['confidence'])
     assert len(list((tmp_path / 'shown').iterdir())) == 2
@@ -159,16 +167,18 @@ def test_mmpretrains_own_test_and_confusion_matrix_scripts(run, fitted_clip, dat
     expected = np.zeros((10, 10))
     np.add.at(expected, (ours['predictions']['label'], ours['predictions']['predicted']), 1)
     tool, flags = 'analysis_tools/confusion_matrix.py', ['--out', 'c.pkl', '--show-path', 'c.png']
-    stock(tool, config, 'p.pkl', *flags, *options, cwd=tmp_path)
+    stock(tool, config, 'p.pkl', *flags, *options)
     assert pickle.loads((tmp_path / 'c.pkl').read_bytes()).tolist() == expected.tolist()
     assert (tmp_path / 'c.png').stat().st_size
 
-    stock(tool, config, 'stock/adapted.pth', '--out', 'd.pkl', *options, cwd=tmp_path)
+    stock(tool, config, 'stock/adapted.pth', '--out', 'd.pkl', *options)
     assert pickle.loads((tmp_path / 'd.pkl').read_bytes()).sum(dim=1).tolist() == [8] * 10
 
 
 @pytest.mark.slow
-def test_mmpretrains_own_scripts_that_draw(run, fitted_clip, data_root, tmp_path, monkeypatch):
+def test_mmpretrains_own_scripts_that_draw(
+    run, stock, fitted_clip, data_root, tmp_path, monkeypatch
+):
     run('zeroshot_cifar10c', '--out', 'p.pkl')
     config = shipped()['zeroshot_cifar10c']
     options = [
@@ -178,11 +188,11 @@ def test_mmpretrains_own_scripts_that_draw(run, fitted_clip, data_root, tmp_path
         'test_dataloader.dataset.corruptions=[fog]',
     ]
     flags = ['--out-dir', 'best', '--topk', 2, '--rescale-factor', 8]
-    stock('analysis_tools/analyze_results.py', config, 'p.pkl', *flags, *options, cwd=tmp_path)
+    stock('analysis_tools/analyze_results.py', config, 'p.pkl', *flags, *options)
     assert len(list(tmp_path.glob('best/success/*.png'))) == 2
 
     flags = ['-p', 'test', '-m', 'original', '-c', 'RGB', '-n', 3, '-o', 'browsed', '--not-show']
-    stock('visualization/browse_dataset.py', config, *flags, '-r', 8, *options, cwd=tmp_path)
+    stock('visualization/browse_dataset.py', config, *flags, '-r', 8, *options)
     assert len(list(tmp_path.glob('browsed/*.jpg'))) == 3
 
     # The script passes `n_iter`, which scikit-learn 1.7 no longer takes.
@@ -191,7 +201,7 @@ def test_mmpretrains_own_scripts_that_draw(run, fitted_clip, data_root, tmp_path
     (tmp_path / 'sitecustomize.py').write_text(old_tsne)
     monkeypatch.setenv('PYTHONPATH', str(tmp_path), prepend=os.pathsep)
     flags = ['--work-dir', 'tsne', '--perplexity', 5, '--max-num-samples', 2]
-    stock('visualization/vis_tsne.py', config, *flags, *options, cwd=tmp_path)
+    stock('visualization/vis_tsne.py', config, *flags, *options, new_process=True)
     (features,) = tmp_path.glob('tsne/*/feat_0.npy')
     assert np.load(features).shape == (20, 32) and features.with_suffix('.png').is_file()
 

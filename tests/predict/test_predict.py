@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from photos import CLASSES, confidences, read_rows, write_photos
 from PIL import Image
 from small import EAGER, REPOSITORY
@@ -90,8 +91,23 @@ def test_it_gives_the_predictions_of_the_test_command(
     assert_rows_have(rows, scores, CLASSES)
 
 
+@pytest.fixture
+def each_image_encoded_once(monkeypatch):
+    """The same pixels at the same precision get the feature that they got the first time."""
+    encode, known = OpenCLIP.encode, {}
+
+    def remembering(backbone, images):
+        mixed = torch.is_autocast_enabled('cpu')
+        keys = [(mixed, hash(image.float().cpu().numpy().tobytes())) for image in images]
+        if not all(key in known for key in keys):
+            known.update(zip(keys, encode(backbone, images), strict=True))
+        return torch.stack([known[key] for key in keys])
+
+    monkeypatch.setattr(OpenCLIP, 'encode', remembering)
+
+
 @pytest.mark.slow
-def test_it_beats_zero_shot_on_corrupted_images(adaprompt, yardstick):
+def test_it_beats_zero_shot_on_corrupted_images(adaprompt, yardstick, each_image_encoded_once):
     data = np.load(yardstick / 'cifar10_test.npz')
     classes = data['classes'].tolist()
     for number, (array, label) in enumerate(

@@ -291,7 +291,9 @@ def test_state_goes_by_the_files_content_and_finds_it_again(adaprompt, fitted_cl
         with_source('adaprompt', fitted_clip, coop='coop').load_state('state.pth')
 
 
-def test_a_sweep_follows_the_files_content_and_gives_it_to_the_baseline(adaprompt, small_run):
+def test_a_sweep_follows_the_files_content_and_gives_it_to_the_baseline(
+    adaprompt, small_run, undrawn
+):
     def sweep():
         outcome = adaprompt('sweep', 'study/table.py', *small_run, '--corruptions', 'fog')
         assert outcome.status == 0, outcome.err

@@ -25,6 +25,7 @@ def _by_reference_if_usual(tokenizer):
 for name in MODULES:
     importlib.import_module(name)
 shortcuts.take()
+shortcuts.take_in_forks()  # A fork that runs a sweep starts a server of its own.
 usual_tokenizer()
 copyreg.pickle(open_clip.SimpleTokenizer, _by_reference_if_usual)
 shortcuts.forget_survivors()

@@ -6,6 +6,7 @@ PYTEST_DONT_REWRITE: tests import this module before pytest loads it as a plugin
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -37,7 +38,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _become_command(arguments, env, folder, out, err):
+def _become_command(command, arguments, env, folder, out, err):
     os.environ.clear()
     os.environ.update(env)
     os.chdir(folder)
@@ -45,17 +46,23 @@ def _become_command(arguments, env, folder, out, err):
     os.dup2(err.fileno(), 2)
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)  # As in a new process.
-    sys.exit(main(arguments))
+    sys.exit(command(arguments))
+
+
+def _script(arguments):
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name='__main__')
 
 
 class Fork:
     """`adaprompt ARGUMENTS`. It writes to pipes, which a full disk leaves working."""
 
-    def __init__(self, arguments, env):
+    def __init__(self, arguments, env, command=main):
         self.readers, writers = zip(FORKS.Pipe(False), FORKS.Pipe(False), strict=True)
         arguments = [str(argument) for argument in arguments]
         self.process = FORKS.Process(
-            target=_become_command, args=(arguments, os.environ | env, Path.cwd(), *writers)
+            target=_become_command,
+            args=(command, arguments, os.environ | env, Path.cwd(), *writers),
         )
         self.process.start()
         for writer in writers:
@@ -103,6 +110,11 @@ class Starter:
 
     def fork(self, *arguments, **env):
         self.started.append(Fork(arguments, env))
+        return self.started[-1]
+
+    def script(self, *arguments, **env):
+        """`python ARGUMENTS`, in a fork."""
+        self.started.append(Fork(arguments, env, _script))
         return self.started[-1]
 
     def ranks(self, size, *arguments):

@@ -29,7 +29,13 @@ def test_it_prints_ratios_with_their_spread(adaprompt, tiny_clip, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason='the peer runs on a CPU')
-def test_fast_stands_beside_a_peer_and_a_plain_script(adaprompt, tiny_clip):
+def test_fast_stands_beside_a_peer_and_a_plain_script(adaprompt, tiny_clip, monkeypatch):
+    def only_the_rounds_in_a_new_process(function, *args):
+        if function is timing.time_rounds:  # It takes what the other steps give.
+            return timing.in_new_process(function, *args)
+        return function(*args)
+
+    monkeypatch.setattr(suite, 'in_new_process', only_the_rounds_in_a_new_process)
     flags = ['--classes', 10, '--rounds', 1, '--photos', 2, '--only', 'fast', 'photos']
     outcome = adaprompt('benchmark', '--backbone', tiny_clip, '--methods', 'auto', *flags)
 

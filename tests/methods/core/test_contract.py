@@ -50,8 +50,13 @@ def clone(module):
 
 
 @pytest.fixture(params=METHODS)
-def make(request, loaded):
-    cfg = dict(METHODS[request.param])
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def make(name, loaded):
+    cfg = dict(METHODS[name])
     defaults = parameters(MODELS.get(cfg['type']))
     cfg |= {key: value for key, value in QUICK.items() if cfg.get(key, defaults.get(key, 1)) != 1}
     if 'reset_keeps_prompts' in defaults:
@@ -86,11 +91,21 @@ def play(model, stream):
     return torch.cat([model.step(batch) for batch in stream])
 
 
+PLAYED = {}
+
+
+@pytest.fixture
+def usual(name, make):
+    """The logits of a new model on `batches`, which are worked out once for each method."""
+    if name not in PLAYED:
+        PLAYED[name] = play(model := make(), batches(model))
+    return PLAYED[name]
+
+
 def assert_same(one, other):
     torch.testing.assert_close(one, other, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize('name', METHODS)
 def test_it_keeps_the_contract_as_it_is_shipped(name, loaded, warned):
     check_method(METHODS[name], loaded)
     assert not warned  # It did update, so the clauses were put to the test.
@@ -138,11 +153,11 @@ def test_it_leaves_the_global_generators_alone(make):
     assert states() == before
 
 
-def test_test_step_on_pixels_equals_step(make):
+def test_test_step_on_pixels_equals_step(make, usual):
     model = make()
     samples = [s for x in pixel_batches(model, 0) for s in model.test_step(dict(inputs=x))]
     scores = torch.stack([sample.pred_score for sample in samples])
-    torch.testing.assert_close(scores, play(make(), batches(make())).softmax(dim=-1))
+    torch.testing.assert_close(scores, usual.softmax(dim=-1))
     model.reset()
     assert model.updates == 0
 
@@ -151,19 +166,19 @@ def test_train_mode_and_init_weights_change_nothing_and_no_gradient_is_left(make
     model, reference = make(), make()
     model.train()
     model.init_weights()
-    assert_same(play(model, batches(model)), play(reference, batches(make())))
+    assert_same(play(model, batches(model)), play(reference, batches(reference)))
     assert_same(model.state_dict(), reference.state_dict())
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_it_may_be_built_in_inference_mode_and_under_autocast(make):
-    stream = batches(reference := make())
+def test_it_may_be_built_in_inference_mode_and_under_autocast(make, usual):
+    stream = batches(make())
     with torch.inference_mode(), torch.autocast('cpu', torch.bfloat16):
         logits = play(make(), [batch.clone() for batch in stream])
-    assert_same(logits, play(reference, stream))
+    assert_same(logits, usual)
 
 
-def test_a_batch_with_one_value_that_is_not_finite_is_refused_and_changes_nothing(make):
+def test_a_batch_with_one_value_that_is_not_finite_is_refused_and_changes_nothing(make, usual):
     model = make()
     first, *rest = batches(model)
     logits = [model.step(first)]
@@ -173,7 +188,7 @@ def test_a_batch_with_one_value_that_is_not_finite_is_refused_and_changes_nothin
         spoilt[1] = value
         with pytest.raises(ValueError, match='not finite'):
             model.step(spoilt)
-    assert_same(torch.cat([*logits, play(model, rest)]), play(make(), [first, *rest]))
+    assert_same(torch.cat([*logits, play(model, rest)]), usual)
 
 
 def test_half_precision_and_arrays_are_taken(make):
@@ -183,7 +198,7 @@ def test_half_precision_and_arrays_are_taken(make):
         assert model.step(unusual).softmax(dim=-1).isfinite().all()
 
 
-def test_features_need_not_have_unit_length_and_are_refused_in_place_of_pixels(make):
+def test_features_need_not_have_unit_length_and_are_refused_in_place_of_pixels(make, usual):
     model = make()
     if model.tunes_image_tower:
         with pytest.raises(UserError, match='takes pixels'):
@@ -191,7 +206,7 @@ def test_features_need_not_have_unit_length_and_are_refused_in_place_of_pixels(m
         return
     stream = batches(model)
     for factor in (2.0**-60, 4, 2.0**80):
-        assert_same(play(make(), [factor * batch for batch in stream]), play(make(), stream))
+        assert_same(play(make(), [factor * batch for batch in stream]), usual)
     with pytest.raises(UserError, match=r'Features are \(batch, 32\)'):
         model.step(torch.ones(4, 33))
 
@@ -201,7 +216,6 @@ def test_it_says_when_it_has_no_classes(make):
         make(None).step(torch.ones(1, 32))
 
 
-@pytest.mark.parametrize('name', METHODS)
 def test_its_settings_are_plain_values_that_survive_a_dump(name, tmp_path):
     model = dict(METHODS[name], backbone=dict(type='OpenCLIP', name='RN50'))
     Config(dict(model=resolve(MODELS, model))).dump(tmp_path / 'dumped.py')
