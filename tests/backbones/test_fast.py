@@ -68,7 +68,7 @@ def test_features_are_near_the_plain_ones_in_any_batch_and_in_a_copy(wide_clip):
     assert torch.equal(backbone.features(PIXELS), plain)
 
 
-def test_a_new_revision_retires_only_the_fast_stored_features(wide_clip, monkeypatch):
+def test_a_new_revision_retires_only_the_fast_cached_features(wide_clip, monkeypatch):
     plain, backbone = OpenCLIP(wide_clip), fast(wide_clip)
     backbone(PIXELS)
     keys = plain.feature_key(), backbone.feature_key()
@@ -242,7 +242,7 @@ def run(adaprompt, folder, config, backbone, data_root, *flags):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason='a GPU has another tower')
 class TestCommands:
-    def test_the_record_names_the_tower_and_the_store_keeps_it_apart(
+    def test_the_record_names_the_tower_and_the_cache_keeps_it_apart(
         self, adaprompt, wide_clip, data_root, tmp_path
     ):
         runs = [('auto', '--fast'), ('auto',), ('zeroshot', '--fast'), ('auto', '--fast')]

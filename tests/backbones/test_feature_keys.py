@@ -1,4 +1,4 @@
-"""Backbones that may give other features never share stored ones."""
+"""Backbones that may give other features never share cached ones."""
 
 import copy
 from pathlib import Path
@@ -65,7 +65,7 @@ def test_a_changed_instance_has_another_key(tiny_clip, change):
 
 
 @pytest.mark.parametrize('name', ['encode', 'forward', '__call__', 'features', 'normalize', 'fit'])
-def test_a_subclass_with_code_of_its_own_stores_nothing(tiny_clip, name):
+def test_a_subclass_with_code_of_its_own_caches_nothing(tiny_clip, name):
     mixin = type('Mixin', (), {name: lambda self, x: x})
     backbone = type('OpenCLIP', (mixin, OpenCLIP), {})(tiny_clip)
     assert f'its own {name}' in backbone.obstacle_to_caching()
@@ -109,7 +109,7 @@ def test_our_own_backbones_keep_their_key_through_use(tmp_path, cls, vision):
 
 
 @pytest.mark.parametrize(('key', 'cls'), [('model.backbone', Mirrored), ('model', Inverting)])
-def test_a_run_with_a_subclass_neither_reads_nor_spoils_the_store(
+def test_a_run_with_a_subclass_neither_reads_nor_spoils_the_cache(
     adaprompt, tiny_clip, monkeypatch, key, cls
 ):
     monkeypatch.setitem(MODELS.module_dict, cls.__name__, cls)

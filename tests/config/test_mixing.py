@@ -83,7 +83,7 @@ def scored_as(folder, fitted_clip):
     return scored_as
 
 
-def test_hooks_and_metrics_get_paths_labels_and_pixels_also_from_stored_features(config, play):
+def test_hooks_and_metrics_get_paths_labels_and_pixels_also_from_cached_features(config, play):
     own = config(
         "custom_hooks = [dict(type='Watcher')]", "test_evaluator = [dict(type='WatchingMetric')]"
     )
@@ -107,7 +107,7 @@ def test_a_hook_sees_the_true_paths_while_pictures_are_drawn(config, play):
     assert {path.name for path in Path('shown').iterdir()} == {f'all_{n}_0.png' for n in range(12)}
 
 
-def test_a_forward_hook_on_a_block_fires_though_the_features_are_stored(config, play):
+def test_a_forward_hook_on_a_block_fires_though_the_features_are_cached(config, play):
     play(config())
     assert play(config("custom_hooks = [dict(type='Watcher', block=True)]"))['stored_images'] == 0
     assert sum(SEEN['block']) == 12
@@ -253,13 +253,15 @@ test_evaluator = dict(topk=(1,))
     assert 'no use for train_dataloader' in results['out']
 
 
-def test_mixed_domains_read_each_shelf_of_the_store_once(run, monkeypatch):
+def test_mixed_domains_read_each_partition_of_the_cache_once(run, monkeypatch):
     flags = ['--corruptions', 'fog', 'snow', '--protocol', 'mixed', 'batch_size_1']
     run('zeroshot_cifar10c', '--corruptions', 'fog', 'snow')
-    shelves, index = [], store.Shards
-    monkeypatch.setattr(store, 'Shards', lambda *given: shelves.append(given[0]) or index(*given))
+    partitions, index = [], store.Shards
+    monkeypatch.setattr(
+        store, 'Shards', lambda *given: partitions.append(given[0]) or index(*given)
+    )
     assert run('zeroshot_cifar10c', *flags, '--batch-size', 1)['stored_images'] == 80
-    assert len(shelves) == len(set(shelves)) == 2
+    assert len(partitions) == len(set(partitions)) == 2
 
 
 def test_the_before_pass_is_no_part_of_a_methods_time(run, monkeypatch):

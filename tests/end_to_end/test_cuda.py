@@ -97,7 +97,7 @@ def test_fast_runs_a_compiled_tower_near_the_plain_one(adaprompt, small_run):
     np.testing.assert_allclose(confidences('fast'), confidences('plain'), atol=0.1)
 
 
-def test_a_whole_run_matches_the_cpu_and_its_own_stored_features(adaprompt, small_run):
+def test_a_whole_run_matches_the_cpu_and_its_own_cached_features(adaprompt, small_run):
     run = ['test', 'adaprompt_cifar10c', *small_run, *EAGER, '--work-dir']
     script = [sys.executable, '-m', 'adaprompt_cli', *run, 'cpu']
     subprocess.run(script, check=True, env=dict(os.environ, CUDA_VISIBLE_DEVICES=''))

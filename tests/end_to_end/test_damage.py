@@ -70,9 +70,9 @@ def plain(value):
 
 
 @given(damage=DAMAGE)
-def test_a_damaged_stored_feature_is_never_served_and_is_stored_again(tmp_path_factory, damage):
+def test_a_damaged_cached_feature_is_never_served_and_is_cached_again(tmp_path_factory, damage):
     root, features = tmp_path_factory.mktemp('store'), np.random.default_rng(0).random((20, 64))
-    places, features = [('shelf', bytes([n]) * 16) for n in range(20)], features.astype('<f4')
+    places, features = [('partition', bytes([n]) * 16) for n in range(20)], features.astype('<f4')
 
     def served():
         store = FeatureCache(root, 'encoder', 64)

@@ -225,7 +225,7 @@ def test_stages_and_a_resnet(run_on, predict_on, tmp_path):
 # The loader.
 
 
-def test_stored_features_mix_with_new_ones_and_are_each_devices_own(run_on):
+def test_cached_features_mix_with_new_ones_and_are_each_devices_own(run_on):
     config = write_config('adaprompt')
     expected = run_on('cpu', config)
     runs = [run_on('gpu', config, *flags) for flags in (['--limit', 5], [], [])]

@@ -134,7 +134,7 @@ def test_out_writes_the_metrics_with_those_of_the_evaluator(run, tmp_path):
 
 
 def test_show_dir_draws_every_image_in_its_own_colours(run, data_root, tmp_path):
-    run('zeroshot_cifar10c', '--limit', 3)  # Stored features hold no picture to draw.
+    run('zeroshot_cifar10c', '--limit', 3)  # Cached features hold no picture to draw.
     results = run('zeroshot_cifar10c', '--limit', 3, '--batch-size', 2, '--show-dir', 'shown')
     assert len(list((tmp_path / 'shown').iterdir())) == 3
     for row in results['predictions']['row']:

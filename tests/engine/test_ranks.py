@@ -8,13 +8,10 @@ import socket
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from processes import IMAGES, assert_same_results, free_port, positions, succeeded
 from small import EAGER, REPOSITORY
 from trouble import wait_for
-
-from adaprompt_plugin.streams.plan import assign_to_ranks, plan_streams
 
 pytest_plugins = ['processes']
 
@@ -36,19 +33,6 @@ def dist_test(start, eager_run, trouble):
 
 def domains_played(trouble, size):
     return [sorted({domain for domain, _ in trouble.played(rank)}) for rank in range(size)]
-
-
-def test_streams_are_dealt_by_the_work_that_is_left():
-    sizes = dict(a=10, b=40, c=20, d=20, e=30)
-    segments = {name: np.zeros((size, 3), int) for name, size in sizes.items()}
-    streams = plan_streams(segments, 10, reset=True, reset_is_complete=True)
-
-    def numbers():
-        return [[stream.number for stream in hand] for hand in assign_to_ranks(streams, 2)]
-
-    assert numbers() == [[1, 3], [0, 2, 4]]
-    streams[1].position = 4
-    assert numbers() == [[0, 4], [2, 3]]
 
 
 @pytest.mark.slow

@@ -62,18 +62,18 @@ def test_a_batch_of_hits_and_misses_keeps_its_order(run, cache):
     np.testing.assert_allclose(confidences(mixed), confidences(plain), atol=1e-3)
 
 
-def test_views_are_encoded_once_and_never_stored(run, work, cache):
+def test_views_are_encoded_once_and_never_cached(run, work, cache):
     run('tpt_cifar10c', '--limit', 3, *IN_THIS_PROCESS, 'model.views=10', 'model.steps=2')
     assert work == dict(decoded=3, encoded=30) and not list(cache.rglob('*.features'))
 
 
 @pytest.mark.parametrize('config', ['tent_cifar10c', 'cliptta_cifar10c'])
-def test_methods_that_tune_the_image_tower_refuse_stored_features(adaprompt, small_run, config):
+def test_methods_that_tune_the_image_tower_refuse_cached_features(adaprompt, small_run, config):
     wanted = ['--cfg-options', 'default_hooks.adaptation.store_features=True']
     assert 'tunes the image tower' in adaprompt('test', config, *small_run, *wanted).refusal
 
 
-def test_by_default_they_pass_a_filled_store_by(run):
+def test_by_default_they_pass_a_filled_cache_by(run):
     run('zeroshot_cifar10c')
     results = run('tent_cifar10c')
     assert (results['stored_images'], results['updates']) == (0, 5)
@@ -126,7 +126,7 @@ def test_a_changed_file_is_noticed_even_at_the_same_size_and_date(run, tmp_path)
     assert run('zeroshot_cifar10c', *flags)['stored_images'] == 2
 
 
-def test_a_store_that_cannot_be_written_only_warns(run, cache):
+def test_a_cache_that_cannot_be_written_only_warns(run, cache):
     (cache / 'features').touch()
     assert run('zeroshot_cifar10c')['out'].count('Going on without caching features') == 1
 
@@ -149,7 +149,7 @@ def found(root, numbers):
     return {n: feature.tolist() for n, feature in features.items() if feature is not None}
 
 
-def test_two_processes_fill_the_store_at_once(tmp_path):
+def test_two_processes_fill_the_cache_at_once(tmp_path):
     in_step = FORK.Barrier(2, timeout=60).wait
     jobs = [FORK.Process(target=fill, args=(tmp_path, range(n, n + 20), in_step)) for n in (0, 10)]
     for job in jobs:
@@ -184,3 +184,15 @@ def test_features_that_are_not_finite_are_not_kept_and_clearing_harms_no_reader(
     ]
     shutil.rmtree(Path(store.folder))
     assert store.get('partition', key(2)) is None
+
+
+def test_the_cache_tells_its_size_and_can_be_cleared(adaprompt, small_run, cache):
+    assert adaprompt('test', 'zeroshot_cifar10c', *small_run).status == 0
+    files = list(cache.rglob('*.features'))
+    size = sum(path.stat().st_size for path in files)
+    assert f'{size / 1e6:.2f} MB' in adaprompt('store').out
+    assert size > 0 and all(path.exists() for path in files)
+
+    adaprompt('store', '--clear')
+    assert not list(cache.rglob('*.features'))
+    assert '0.00 MB' in adaprompt('store').out

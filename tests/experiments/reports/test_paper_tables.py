@@ -249,7 +249,7 @@ def test_importing_the_package_loads_no_reports():
     subprocess.run([sys.executable, '-c', code], check=True)
 
 
-def test_methods_that_share_stored_features_are_charged_alike_for_encoding(adaprompt, template):
+def test_methods_that_share_cached_features_are_charged_alike_for_encoding(adaprompt, template):
     def write(name, seconds, **fields):
         (own,) = template['domains'].values()
         record = dict(template, domains=dict(fog=dict(own, seconds=seconds)))

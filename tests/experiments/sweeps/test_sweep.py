@@ -44,7 +44,7 @@ class Faulty(Method):
 
 
 @pytest.fixture
-def sweep(adaprompt, tiny_clip, data_root):
+def sweep(adaprompt, tiny_clip, data_root, undrawn):
     def run(text=EXPERIMENT, *flags, name='mine.py', backbone=tiny_clip, data=data_root):
         Path(name).write_text(text)
         small = ['--backbone', backbone, '--data-root', data, '--batch-size', 8]
@@ -344,18 +344,6 @@ def test_fetch_says_whether_everything_is_there(adaprompt, small_run):
 
 def test_status_needs_a_sweep(adaprompt):
     assert "a sweep's work directory" in adaprompt('status', '.').refusal
-
-
-def test_the_store_tells_its_size_and_can_be_cleared(adaprompt, small_run, cache):
-    assert adaprompt('test', 'zeroshot_cifar10c', *small_run).status == 0
-    files = list(cache.rglob('*.features'))
-    size = sum(path.stat().st_size for path in files)
-    assert f'{size / 1e6:.2f} MB' in adaprompt('store').out
-    assert size > 0 and all(path.exists() for path in files)
-
-    adaprompt('store', '--clear')
-    assert not list(cache.rglob('*.features'))
-    assert '0.00 MB' in adaprompt('store').out
 
 
 MEDDLER = """

@@ -58,7 +58,7 @@ def test_suggested_labels_reach_their_target_and_beat_random_ones(bench):
 
 
 @pytest.mark.parametrize('name', ['caltech101', 'pacs_sketch'])
-def test_strangers_are_rejected_and_few_others(bench, name):
+def test_outliers_are_rejected_and_few_others(bench, name):
     features, labels, classes = bench.images(name)
     features, kept = torch.nn.functional.normalize(features), 2 * len(classes) // 3
     logits = bench.model('zeroshot', classes).predict(features)

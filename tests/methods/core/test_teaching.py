@@ -54,8 +54,8 @@ def test_labels_of_two_classes_carry_over_to_their_look_alikes(auto, features, c
 
 @settings(max_examples=10)
 @given(st.dictionaries(st.integers(0, 199), st.integers(0, 9), min_size=1, max_size=12))
-def test_a_taught_image_keeps_any_label_in_every_call(backbone, features, lessons):
-    model, rows, labels = new_auto(backbone), list(lessons), list(lessons.values())
+def test_a_taught_image_keeps_any_label_in_every_call(backbone, features, taught):
+    model, rows, labels = new_auto(backbone), list(taught), list(taught.values())
     model.teach(features[rows], labels)
     for logits in model.predict(features), model.step(features), model.fit(features):
         assert logits[rows].argmax(dim=-1).tolist() == labels

@@ -1,4 +1,4 @@
-"""What `adaprompt predict` can write besides its table, its stored features, and its classes."""
+"""What `adaprompt predict` can write besides its table, its cached features, and its classes."""
 
 import io
 import json
@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -86,8 +87,11 @@ def test_paths_come_on_standard_input(predict, photos, monkeypatch, end):
 def test_the_version_and_a_first_line_come_before_torch():
     def run(*arguments):
         command = [sys.executable, '-X', 'importtime', '-m', 'adaprompt_cli', *arguments]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        return done.stdout.partition('torch')[0]
+        output = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        with subprocess.Popen(command, **output) as process:
+            before_torch = ''.join(takewhile(lambda line: 'torch' not in line, process.stdout))
+            process.kill()  # The rest of the import would take seconds.
+        return before_torch
 
     assert f'adaprompt {__version__}\n' in run('--version')
     assert 'Loading the model' in run('predict', 'absent', '--out', 'out.csv')
@@ -122,7 +126,7 @@ def test_a_tree_never_replaces_a_users_work(predict):
     assert moved.is_symlink()
 
 
-def test_strangers_are_marked_and_a_folder_without_any_stays_whole(
+def test_outliers_are_marked_and_a_folder_without_any_stays_whole(
     adaprompt, fitted_clip, monkeypatch
 ):
     Path('photos').mkdir()
