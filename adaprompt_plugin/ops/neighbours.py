@@ -40,10 +40,8 @@ def last_copies(points: Tensor) -> Tensor:
     axes = torch.randn(points.shape[1], 8, generator=torch.Generator().manual_seed(0))
     projections = points @ axes.to(points) / COPY_TOLERANCE
     rows = torch.arange(len(points), device=points.device)
-    for rounded in (
-        projections.round(),
-        projections.floor(),
-    ):  # A cell boundary may separate two copies.
+    # We use two grids, since a cell boundary may separate two copies.
+    for rounded in (projections.round(), projections.floor()):
         cells = rounded.unique(dim=0, return_inverse=True)[1]
         rows = rows.scatter_reduce(0, cells, rows, 'amax', include_self=False)[cells]
     return rows[rows]

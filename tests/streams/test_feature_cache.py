@@ -178,10 +178,8 @@ def test_features_that_are_not_finite_are_not_kept_and_clearing_harms_no_reader(
     store = FeatureCache(tmp_path, 'encoder', 2)
     store.add([('partition', key(1)), ('partition', key(2))], np.float32([[1, np.nan], [2, -2]]))
     store.flush()
-    assert store.get('partition', key(1)) is None and store.get('partition', key(2)).tolist() == [
-        2,
-        -2,
-    ]
+    assert store.get('partition', key(1)) is None
+    assert store.get('partition', key(2)).tolist() == [2, -2]
     shutil.rmtree(Path(store.folder))
     assert store.get('partition', key(2)) is None
 
