@@ -147,7 +147,7 @@ class FormerUnits:
         self._names = {path.name for path in folder.glob('*')}
         unknown = [folder / name for name in self._names if name not in indexed]
         self._any_unknown = bool(unknown)
-        claims = (_read(path / 'code.json') for path in unknown)
+        claims = map(_read, folder.glob('*/code.json'))
         self._versions = sorted({claim['code'] for claim in claims if 'code' in claim})
         self._inputs = _read(folder.parent / '.adaprompt-inputs.json').get('units', {})
         # The records tell which options each type of method had at the time.
