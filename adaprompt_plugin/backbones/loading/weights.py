@@ -133,8 +133,11 @@ class Weights:
                 tokenizer = self.tokenizer()
             if saved := self.saved_model:
                 return self._create_saved(saved), tokenizer
-            if not file:
+            if self.random:
                 return self._create(), tokenizer
+            if not file:  # open_clip finds the weights in the folder or on the hub.
+                with _SkipRandomInit():
+                    return self._create(), tokenizer
             model = self._create_from(Path(file))
             length = getattr(model, 'context_length', None)
             if length and length != tokenizer.context_length and not self.tag:
