@@ -121,7 +121,7 @@ class CountsRefusedBatches(Centred):
 
 
 class ExportsItsStart(Centred):
-    def classifier(self):
+    def own_classifier(self):
         return Classifier.from_text(self.backbone.logit_scale * self.prompts.untouched)
 
 
