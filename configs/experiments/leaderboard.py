@@ -33,7 +33,7 @@ parts = dict(
         show=['gain', 'summary', 'calibration', 'class_accuracy', 'worst_domain'],
     ),
     cost=dict(
-        title='Cost and calibration, without stored features',
+        title='Cost and calibration, without the feature cache',
         methods={name: dict(run, store_features=False) for name, run in (frozen | costly).items()},
         baseline=zeroshot,
         show=['cost', 'tradeoff', 'reliability'],
