@@ -35,6 +35,7 @@ from ..predict.outputs.export import export_classifier
 from ..predict.outputs.irreplaceable import refuse_replacing
 from ..predict.outputs.pictures import Gallery
 from ..streams.driver import drive
+from ..streams.loader import BatchLoader
 from ..utils.devices import device_notice, find_device
 from ..utils.errors import UserError, require_choice, require_count, unknown
 from ..utils.files import PathLike
@@ -303,6 +304,9 @@ class AdaPromptInferencer(BaseInferencer):
             return list(Inputs([inputs]).paths) if os.path.isdir(inputs) else [inputs]
         stacked = isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 4
         return list(inputs) if stacked or isinstance(inputs, list | tuple | Iterator) else [inputs]
+
+    def preprocess(self, inputs: Sequence[Source], batch_size: int = 1) -> BatchLoader:
+        return self._folder(inputs, batch_size, cached=False).loader
 
     def visualize(
         self,

@@ -73,16 +73,16 @@ class Folder:
 
         if adapt:
             self._keep_range()
-        self.play(self._loader, first)
+        self.play(self.loader, first)
         if twice:
-            self.play(spool or self._loader, lambda batch: self._predict(batch, results, False))
+            self.play(spool or self.loader, lambda batch: self._predict(batch, results, False))
 
     def fit(self, results: Results, shuffled: np.ndarray | None = None) -> None:
         """Fit the model to all the images together, and then predict them.
 
         A method that tunes on a sample first gets the rows in the order `shuffled`, or in `order`.
         """
-        model, loader = self.model, self._loader
+        model, loader = self.model, self.loader
         before: list[Tensor] = []  # The zero-shot labels.
 
         def read_sample(take: Callable[[Tensor], None], enough: Callable[[], bool]) -> None:
@@ -129,13 +129,13 @@ class Folder:
     def features(self) -> tuple[np.ndarray, Tensor]:
         """The readable rows in rising order, and their features. These are encoded if need be."""
         if not self._kept:
-            key = self._loader.prepared
-            self.play(self._loader, lambda batch: self._kept.append((batch.rows, batch[key])))
+            key = self.loader.prepared
+            self.play(self.loader, lambda batch: self._kept.append((batch.rows, batch[key])))
         rows, features = self._joined()
         return np.sort(rows), features[torch.from_numpy(rows.argsort())]
 
     @cached_property
-    def _loader(self) -> BatchLoader:
+    def loader(self) -> BatchLoader:
         return self._load(np.arange(len(self.images)) if self.order is None else self.order)
 
     def _load(self, order: np.ndarray) -> BatchLoader:
@@ -148,7 +148,7 @@ class Folder:
 
     def _predict(self, batch: Batch, results: Results, adapt: bool) -> None:
         samples = self.model.test_step(batch, adapt)
-        self._record(results, batch.rows, samples, batch[self._loader.prepared])
+        self._record(results, batch.rows, samples, batch[self.loader.prepared])
 
     def _record(
         self, results: Results, rows: np.ndarray, samples: Sequence[DataSample], inputs: Tensor

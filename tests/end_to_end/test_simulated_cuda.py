@@ -243,7 +243,7 @@ def test_the_loader_encodes_pinned_images_a_batch_ahead_on_a_stream_of_its_own(
         inferencer = AdaPromptInferencer(
             'zeroshot', classes=CLASSES, backbone=fitted_clip, workers=workers
         )
-        loader = inferencer._folder(paths, batch_size=4, cached=False)._loader
+        loader = inferencer.preprocess(paths, batch_size=4)
         encoded = [gpu.side_calls['conv2d'] for _ in loader]
     assert encoded == [2, 3, 3] and gpu.calls['conv2d'] == 3
     assert gpu.pinned == 3 and not gpu.calls['synchronize']
