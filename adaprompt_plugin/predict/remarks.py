@@ -40,9 +40,10 @@ def omissions(job: Job, plan: Plan, model: Method, report: Report) -> Iterator[s
         yield f'Images without a label, left out of the accuracy: {unlabelled:,}.'
     if plan.labels and (unused := plan.labels.unused):
         yield f'Rows of {job.labels} that name none of the images: {abridge(unused, 3)}.'
-    if absent := [row.path for row in plan.taught.absent]:
+    replaced = dict.fromkeys(plan.taught.replaced)
+    if absent := [row.path for row in plan.taught.absent if row.path not in replaced]:
         yield f'Rows of {job.teach} that name no image: {abridge(absent, 3)}.'
-    if replaced := plan.taught.replaced:
-        yield f'Not the pictures that {job.teach} labelled: {abridge(replaced, 3)}.'
+    if replaced:
+        yield f'Changed since {job.teach} labelled them, and so not taught: {abridge(replaced, 3)}.'
     if unreadable := report['unreadable']:
         yield f'Unreadable, and missing from {job.out}: {abridge(unreadable, 3)}.'

@@ -73,7 +73,7 @@ def test_a_new_picture_under_an_old_name_gets_no_label(predict, photos, how):
     labels, flags = known_by(how, predict, photos[:6])
     write_photos('.', 4, FLAT, seed=1)
     outcome = predict(*flags)
-    assert how == 'state' or 'Not the pictures that labels.csv labelled: photos/000' in outcome.out
+    assert how == 'state' or 'labelled them, and so not taught: photos/000' in outcome.out
     assert taught() == {content: labels[content] for content in map(sha256, photos[4:6])}
 
 
@@ -126,7 +126,8 @@ def test_labels_follow_files_that_are_moved_renamed_or_swapped(predict, photos, 
         os.rename(path, f'photos/done/{number}.png')
     for old, new in (4, 0), (5, 4), (0, 5):
         os.rename(photos[old], photos[new])
-    assert predict(*flags).status == 0 and taught() == labels
+    assert (outcome := predict(*flags)).status == 0 and taught() == labels
+    assert 'not taught' not in outcome.out
 
 
 @pytest.mark.parametrize('flag', ['--teach', '--labels'])

@@ -188,8 +188,9 @@ def refuse_losing_labels(path: PathLike, model: 'Method') -> None:
         lost = int((~(labelled & same_task)).sum())
     if lost:
         raise UserError(
-            f'{path} holds taught labels that would be lost ({lost:,}). Load it first, as with '
-            '--load-state, or save under another name.'
+            f'{path} holds taught labels that would be lost ({lost:,}), since this run was not '
+            'taught the same pictures. Load it first, as with --load-state, or save under another '
+            'name.'
         )
 
 

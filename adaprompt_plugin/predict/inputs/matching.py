@@ -25,7 +25,7 @@ class Match(NamedTuple):
     fingerprint: str = ''  # Of the labelled picture, if that is known.
     images: Sequence[int] = ()  # The inputs that the row labels.
     outside: str | None = None  # The labelled file, if it exists and is none of the inputs.
-    replaced: bool = False  # Whether another picture among the inputs now has the row's path.
+    namesakes: Sequence[int] = ()  # The inputs that have the row's path, but another picture.
 
     @property
     def found(self) -> bool:
@@ -125,9 +125,9 @@ class Matcher:
         if own := sorted(hinted.intersection(copies)):
             return Match(row, fingerprint, own)
         if copies and row.fingerprint:
-            return Match(row, fingerprint, copies, replaced=bool(hinted))
+            return Match(row, fingerprint, copies, namesakes=sorted(hinted))
         there = (hint for hint in hints if self.catalog.fingerprint(hint) == fingerprint)
-        return Match(row, fingerprint, copies, next(there, None), bool(hinted))
+        return Match(row, fingerprint, copies, next(there, None), sorted(hinted))
 
     def _refuse_bad_fit(self, matches: list[Match]) -> None:
         lost = [match for match in matches if not match.found]

@@ -21,7 +21,7 @@ class Taught:
     places: dict[int, int]  # The rows of the random sample, each with its place in it.
     elsewhere: list[LabelRow]
     absent: list[LabelRow]  # The rows that name no file.
-    replaced: list[str]  # Paths under which there is now another picture than the labelled one.
+    replaced: list[str]  # The paths of rows that now lead to another, unlabelled picture.
 
     @classmethod
     def nothing(cls, images: int) -> 'Taught':
@@ -53,7 +53,6 @@ def taught_by(matches: Sequence[Match], fingerprints: Sequence[str], read: Class
     copies.pop('', None)
     for match in matches:
         row = match.row._replace(fingerprint=match.fingerprint)
-        taught.replaced += [row.path] if match.replaced else []
         if not match.found:
             taught.absent.append(row)
             continue
@@ -73,4 +72,5 @@ def taught_by(matches: Sequence[Match], fingerprints: Sequence[str], read: Class
                 taught.places[image] = row.sample_order
     taught.labels = np.full(len(fingerprints) + len(taught.elsewhere), UNLABELLED)
     taught.labels[list(labels)] = [label for label, _ in labels.values()]
+    taught.replaced = [m.row.path for m in matches if set(m.namesakes) - labels.keys()]
     return taught
