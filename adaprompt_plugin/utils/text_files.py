@@ -1,11 +1,14 @@
 """Reading text files that people or spreadsheets wrote, and comparing names."""
 
+import json
 import re
 import unicodedata
 from pathlib import Path
+from typing import Any
 
 from bs4 import UnicodeDammit
 from ftfy.badness import is_bad
+from more_itertools import duplicates_everseen
 
 from .errors import UserError
 from .files import PathLike
@@ -44,6 +47,20 @@ def read_text(path: PathLike) -> str:
         raise UserError(f'{path} is in an encoding that cannot be identified. Save it as UTF-8.')
     # Files that were joined end to end have a byte-order mark where the next one begins.
     return re.sub(r'\r\n?|(?<=\w)\ufeff', '\n', text).replace('\ufeff', '')
+
+
+def read_descriptions(path: PathLike, parts: str, example: str) -> Any:
+    """Read JSON that describes classes by `parts`. JSON alone would drop a repeated class."""
+
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name in duplicates_everseen(name for name, _ in pairs):
+            raise UserError(f'{path} describes {name!r} twice. Join its {parts} into one list.')
+        return dict(pairs)
+
+    try:
+        return json.loads(read_text(path), object_pairs_hook=once_each)
+    except json.JSONDecodeError as error:
+        raise UserError(f'{path}, line {error.lineno}, is not JSON. {example}.') from error
 
 
 def read_lines(path: PathLike) -> list[str]:

@@ -1,13 +1,10 @@
 """Class names from the command line or a file."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from more_itertools import duplicates_everseen
 
 from ...classes.list_marks import COMMENT, AmbiguousMark, named, read_marks
 from ...classes.lists import CLASS_HEADINGS, NAME_HEADINGS, SETTLE, listed_names
@@ -16,7 +13,7 @@ from ...classes.phrases import Classes, phrases_of
 from ...prompts.ensemble import check_classes
 from ...utils.errors import UserError
 from ...utils.files import PathLike
-from ...utils.text_files import fold, read_lines, read_text
+from ...utils.text_files import fold, read_descriptions, read_lines
 from .tables import Row, read_columns, read_numbers
 
 __all__ = ['CLASS_HEADINGS', 'check_names', 'class_numbers', 'read_classes']
@@ -119,15 +116,7 @@ def _grouped(path: PathLike, rows: list[Row], numbers: list[int]) -> ClassFile:
 
 
 def _read_json(path: PathLike) -> ClassFile:
-    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for name in duplicates_everseen(name for name, _ in pairs):
-            raise UserError(f'{path} describes {name!r} twice. Join its phrases into one list.')
-        return dict(pairs)
-
-    try:
-        given = json.loads(read_text(path), object_pairs_hook=once_each)
-    except json.JSONDecodeError as error:
-        raise UserError(f'{path}, line {error.lineno}, is not JSON. {EXAMPLE}.') from error
+    given = read_descriptions(path, 'phrases', EXAMPLE)
     if isinstance(given, dict) and isinstance(given.get('id2label'), dict):
         given = given['id2label']  # The config of a transformers model.
     if not isinstance(given, list | dict):

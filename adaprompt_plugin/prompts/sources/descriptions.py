@@ -1,13 +1,11 @@
 """Whole sentences for each class, in the format of CuPL (Pratt et al., ICCV 2023)."""
 
 import difflib
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
-from more_itertools import duplicates_everseen, map_reduce
+from more_itertools import map_reduce
 from torch import Tensor
 
 from ...backbones.text.packing import FIXED
@@ -16,7 +14,7 @@ from ...classes.phrases import Classes, phrases_of, wordings
 from ...utils.errors import UserError, abridge
 from ...utils.files import PathLike
 from ...utils.log import warn
-from ...utils.text_files import fold, read_text, visible
+from ...utils.text_files import fold, read_descriptions, visible
 from ..distinct_texts import check_duplicates
 from .base import PromptFile, Texts
 
@@ -83,15 +81,7 @@ def _key(name: str) -> str:
 
 
 def _read(path: Path) -> dict[str, list[str]]:
-    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for name in duplicates_everseen(name for name, _ in pairs):
-            raise UserError(f'{path} describes {name!r} twice. Join its sentences into one list.')
-        return dict(pairs)
-
-    try:
-        given = json.loads(read_text(path), object_pairs_hook=once_each)
-    except json.JSONDecodeError as error:
-        raise UserError(f'{path}, line {error.lineno}, is not JSON. {EXAMPLE}.') from error
+    given = read_descriptions(path, 'sentences', EXAMPLE)
     if not isinstance(given, dict):
         raise UserError(f'{path} describes no classes. {EXAMPLE}.')
     for name, own in given.items():
