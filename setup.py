@@ -59,11 +59,11 @@ setup(
         'tifffile>=2024.2.12',
         'timm>=1.0.17',
         'tqdm>=4.66',
+        'transformers>=4.57.1',
         'urllib3>=2.0.7',
     ],
     extras_require=dict(
         demo=['scikit-learn>=1.4.2'],
-        hf=['transformers>=4.57.1'],
         onnx=['onnxscript>=0.7.2'],
         test=[
             'hypothesis',
@@ -75,7 +75,6 @@ setup(
             'pytest-xdist',
             'scikit-learn',
             'tensorboard',
-            'transformers',
         ],
         lint=['import-linter', 'mypy', 'ruff'],
     ),

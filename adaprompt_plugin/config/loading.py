@@ -9,6 +9,7 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
+from ..backbones.loading.metadata import USUAL_TAGS, usual_tag
 from ..registry import DATASETS, find_class, parameters
 from ..utils.errors import UserError, blaming, first_line, refuse_misspelt, unknown
 from ..utils.files import PathLike
@@ -171,6 +172,8 @@ def choose_backbone(cfg: Config, name: str | None, pretrained: str | None) -> No
         cfg.model.backbone.name = name
         if name.startswith(('local-dir:', 'hf-hub:')):
             cfg.model.backbone.pretrained = None
+        elif cfg.model.backbone.get('pretrained') in USUAL_TAGS:
+            cfg.model.backbone.pretrained = usual_tag(name)
     if pretrained is not None:
         random = str(pretrained).lower() == 'none'
         cfg.model.backbone.pretrained = None if random else str(pretrained)

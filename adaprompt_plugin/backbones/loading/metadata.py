@@ -17,6 +17,7 @@ LOCAL, HUB = 'local-dir:', 'hf-hub:'
 CONFIG = 'open_clip_config.json'
 QUICK_GELU = '-quickgelu'
 PREPROCESS_KEYS = ('mean', 'std', 'interpolation', 'resize_mode', 'fill_color')
+USUAL_TAGS = ('openai', 'webli')  # The original weights of CLIP and of SigLIP.
 USUAL_STEMS = ('open_clip_model', 'open_clip_pytorch_model', 'model', 'pytorch_model')
 
 
@@ -65,6 +66,12 @@ def published_tags(name: str) -> dict[str, dict[str, Any]]:
     return {
         tag: published_tag(plain, tag) for tag in open_clip.list_pretrained_tags_by_model(plain)
     }
+
+
+def usual_tag(name: str) -> str:
+    """The tag that a model's name stands for. If it has neither, loading it lists its own tags."""
+    tags = published_tags(name.replace('/', '-'))
+    return next((tag for tag in USUAL_TAGS if tag in tags), USUAL_TAGS[0])
 
 
 def hub_repository(path: Path) -> str | None:

@@ -1,5 +1,6 @@
 """Finding and loading the open_clip model for a name and `pretrained`."""
 
+import json
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -11,17 +12,20 @@ from typing import Any
 import open_clip
 import torch
 from huggingface_hub import constants as hub
+from huggingface_hub import hf_hub_download
 from torch.overrides import TorchFunctionMode
 
 from ...utils.errors import UserError, first_line, unknown
 from ...utils.files import cache_dir
 from ...utils.log import warn
 from .checkpoints import loadable, parts_of, read_weights, whole_of
+from .hub_tokenizer import hub_tokenizer
 from .metadata import (
     CONFIG,
     HUB,
     LOCAL,
     QUICK_GELU,
+    USUAL_TAGS,
     check_folder,
     config_beside,
     hub_repository,
@@ -50,8 +54,8 @@ class Weights:
     def find(cls, name: str, pretrained: str | None) -> 'Weights':
         name = str(name)
         if name.startswith((LOCAL, HUB)):
-            # 'openai' is what a shipped config leaves behind when only the name is overridden.
-            if pretrained not in (None, 'openai'):
+            # A shipped config leaves its tag behind when only the name is overridden.
+            if pretrained not in (None, *USUAL_TAGS):
                 raise UserError(f'{name} brings its own weights: leave out pretrained.')
             if name.startswith(LOCAL):
                 check_folder(folder := Path(name.removeprefix(LOCAL)).expanduser().resolve())
@@ -141,7 +145,7 @@ class Weights:
             model = self._create_from(Path(file))
             length = getattr(model, 'context_length', None)
             if length and length != tokenizer.context_length and not self.tag:
-                tokenizer = open_clip.get_tokenizer(self.name, context_length=length)
+                tokenizer = self.tokenizer(length)
             return model, tokenizer
         except UserError:
             raise
@@ -218,14 +222,26 @@ class Weights:
             )
         return usual
 
-    def tokenizer(self) -> Any:
+    def _text_config(self) -> dict[str, Any]:
+        if self.name.startswith(HUB):
+            file = hf_hub_download(self.name.removeprefix(HUB), CONFIG)
+            config = json.loads(Path(file).read_bytes()).get('model_cfg', {})
+        else:
+            config = open_clip.get_model_config(self.name)
+        return config.get('text_cfg') or {}
+
+    def tokenizer(self, context_length: int | None = None) -> Any:
         if saved := self.saved_model:
             source: str | None = 'the model'
         else:
-            config = open_clip.get_model_config(self.name)
-            source = (config.get('text_cfg') or {}).get('hf_tokenizer_name')
+            source = (text_cfg := self._text_config()).get('hf_tokenizer_name')
         try:
-            tokenizer = saved.tokenizer() if saved else open_clip.get_tokenizer(self.name)
+            if saved:
+                tokenizer = saved.tokenizer()
+            elif source and not self.name.startswith(LOCAL):
+                tokenizer = hub_tokenizer(text_cfg, context_length)
+            else:
+                tokenizer = open_clip.get_tokenizer(self.name, context_length=context_length)
             # Without its files, transformers makes a tokenizer to which every word is unknown.
             inner = getattr(tokenizer, 'tokenizer', None)
             if source and inner is not None and len(inner) <= len(inner.all_special_tokens) + 1:
@@ -234,7 +250,7 @@ class Weights:
         except ImportError as error:
             raise UserError(
                 f'The tokenizer of {self.name} needs a library ({first_line(error)}). '
-                'Run: pip install transformers sentencepiece'
+                'Run: pip install sentencepiece'
             ) from error
         except Exception as error:
             if not source or isinstance(error, UserError):
@@ -243,8 +259,8 @@ class Weights:
                 advice = f'Put the tokenizer files of {source} into that folder.'
             else:
                 advice = (
-                    f'{_offline_note()}Where there is a network, run python -c "import open_clip; '
-                    f'open_clip.get_tokenizer({self.name!r})" and copy the cached folder '
+                    f'{_offline_note()}Where there is a network, run the same command, and copy '
+                    'the cached folder '
                     f'models--{source.replace("/", "--")} into {hub.HF_HUB_CACHE}.'
                 )
             raise UserError(f'Cannot load the tokenizer of {self.name}. {advice}') from error
