@@ -7,7 +7,7 @@ from .options import add_model_options, overrides
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add('config', help='the method or config that was run, such as adaprompt')
+    add('config', nargs='?', help='the config that was run, needed only for a method of your own')
     add('state', help="a run's adapted.pth, or what predict --save-state wrote")
     add('--out', required=True, metavar='FILE', help='a .onnx or .safetensors file')
     add_model_options(parser, encodes=False)

@@ -29,6 +29,41 @@ def add_model_options(parser: argparse.ArgumentParser, encodes: bool = True) -> 
     )
 
 
+def add_class_options(group: argparse._ArgumentGroup) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add('--classes', nargs='+', action='extend', metavar='NAME', help='such as: cat dog "sea lion"')
+    add(
+        '--classes-file',
+        metavar='FILE',
+        help='a .txt with one name a line, or a .csv or .json, which may describe each',
+    )
+
+
+def add_method_options(group: argparse._ArgumentGroup) -> None:
+    """With `add_model_options`, the flags that say how a user's own images are classified."""
+    add = group.add_argument
+    add('--method', help='auto (the default), zeroshot, adaprompt and more, or a config')
+    add(
+        '--templates',
+        nargs='+',
+        action='extend',
+        metavar='TEXT',
+        help='such as "a blurry photo of a {}."',
+    )
+    add('--seed', type=int, help='the seed of the shuffled order (default: 0)')
+    add('--batch-size', type=int, help='images per batch (default: 64)')
+    add('--device', help='such as cpu or cuda:1 (default: a GPU if there is one)')
+    add('--no-store', action='store_true', help='neither read nor write the feature cache')
+    add('--workers', type=int, help='processes that decode (default: 0 on a CPU, to 12 on a GPU)')
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The method and model flags, as keyword arguments of `specify_model`."""
+    names = ['backbone', 'pretrained', 'prompts', 'amp', 'fast']
+    names += ['templates', 'seed', 'batch_size', 'device']
+    return dict({name: getattr(args, name) for name in names}, overrides=overrides(args))
+
+
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group('data').add_argument
     add('--data-root', help="the data set's folder, or its parent (default: data)")

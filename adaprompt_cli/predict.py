@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import Any
 
-from .options import add_model_options, overrides
+from .options import add_class_options, add_method_options, add_model_options, model_options
 
 SOME_UNREADABLE = 3  # The exit status. 1 is a refusal, and 2 is argparse's.
 GREETING = 'Loading the model. The first run downloads its weights.'
@@ -19,13 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group('classes and labels')
-    add = group.add_mutually_exclusive_group().add_argument
-    add('--classes', nargs='+', action='extend', metavar='NAME', help='such as: cat dog "sea lion"')
-    add(
-        '--classes-file',
-        metavar='FILE',
-        help='a .txt with one name a line, or a .csv or .json, which may describe each',
-    )
+    add_class_options(group)
     add = group.add_mutually_exclusive_group().add_argument
     add('--class-folders', action='store_true', help="names and labels from the images' folders")
     add('--labels', metavar='FILE', help='score against a .csv with the columns path and label')
@@ -36,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group('output').add_argument
     add('--out', required=True, metavar='FILE', help='the predictions, as .csv or .jsonl')
     add('--top-k', type=int, default=1, metavar='K', help='write the K likeliest classes')
-    add('--zero-shot', action='store_true', help="write plain CLIP's label beside the adapted one")
+    add('--zero-shot', action='store_true', help='write the zero-shot label beside the adapted one')
     add('--review', metavar='FILE', help='an .html page on which to confirm and correct labels')
     add('--sort-into', metavar='FOLDER', help='a folder for each class, with links to its images')
     add('--copy', action='store_true', help='with --sort-into, make copies instead of links')
@@ -47,28 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--export', metavar='FILE', help='the adapted classifier, as .onnx or .safetensors')
 
     group = parser.add_argument_group('adapting')
+    add_method_options(group)
     add = group.add_argument
     add(
-        '--method',
-        default='adaprompt',
-        help='auto (try this first), adaprompt (default), auto_tower and more, or a config',
+        '--load-state', metavar='FILE', help='resume this state, with its method, classes and model'
     )
-    add(
-        '--templates',
-        nargs='+',
-        action='extend',
-        metavar='TEXT',
-        help='such as "a blurry photo of a {}."',
-    )
-    add('--load-state', metavar='FILE', help='resume this state, with its classes and backbone')
     add('--keep-order', action='store_true', help='adapt in the order given, without shuffling')
-    add('--seed', type=int, help='the seed of the shuffled order (default: 0)')
-    add('--batch-size', type=int, help='images per batch (default: 64)')
-    add('--device', help='such as cpu or cuda:1 (default: a GPU if there is one)')
-    add('--no-store', action='store_true', help='neither read nor write the feature cache')
-    add('--workers', type=int, help='processes that decode (default: 0 on a CPU, to 12 on a GPU)')
     add = group.add_mutually_exclusive_group().add_argument
-    add('--second-pass', action='store_true', help='predict everything with the final prompts')
+    add('--second-pass', action='store_true', help='predict everything again after adapting')
     add('--no-adapt', action='store_true', help='only predict, as with loaded state')
     add_model_options(parser)
 
@@ -77,10 +57,6 @@ def run(args: argparse.Namespace) -> int:
     from adaprompt_plugin.predict.job import Job
     from adaprompt_plugin.predict.run import run_predict
 
-    flags: dict[str, Any] = dict(vars(args), overrides=overrides(args))
-    names = ('backbone', 'pretrained', 'templates', 'batch_size', 'seed', 'amp', 'device')
-    flags['model_options'] = {
-        name: flags[name] for name in (*names, 'prompts', 'fast', 'overrides')
-    }
+    flags: dict[str, Any] = dict(vars(args), model_options=model_options(args))
     job = Job(**{field.name: flags[field.name] for field in dataclasses.fields(Job)})
     return SOME_UNREADABLE if run_predict(job)['unreadable'] else 0

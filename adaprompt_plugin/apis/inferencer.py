@@ -19,18 +19,13 @@ from ..classes.phrases import Classes, described, phrases_of
 from ..images.catalog import Catalog
 from ..images.sources import Source, as_rgb_source
 from ..methods import Method
-from ..methods.core.state import State
+from ..methods.core.state import State, read_state
 from ..methods.core.teaching import Teacher
 from ..predict.folder import Folder
 from ..predict.inputs.paths import Inputs
 from ..predict.inputs.true_labels import class_finder
-from ..predict.method_config import method_names, method_of
-from ..predict.model_spec import (
-    BATCH_SIZE,
-    DEFAULT_METHOD,
-    class_list,
-    specify_model,
-)
+from ..predict.method_config import method_names, require_method
+from ..predict.model_spec import BATCH_SIZE, class_list, specify_model
 from ..predict.outputs.export import export_classifier
 from ..predict.outputs.irreplaceable import refuse_replacing
 from ..predict.outputs.pictures import Gallery
@@ -65,17 +60,19 @@ class AdaPromptInferencer(BaseInferencer):
 
     Args:
         model: The name of a method or of a shipped config, a config or its file, or a `Method`.
+            By default the method of `state`, or else `auto`.
         pretrained: The backbone's weights, as a tag or a file. Adapted state goes to `load`.
         device: By default a GPU if there is one. A built `Method` stays where it is.
         classes: Their names, or a dict of each one's phrases. A built `Method` that has classes
             needs none, and keeps its state.
-        backbone: An open_clip model: a name, `hf-hub:REPOSITORY` or `local-dir:FOLDER`.
+        backbone: An open_clip model: a name, `hf-hub:REPOSITORY` or `local-dir:FOLDER`. By
+            default SigLIP 2 for `auto` and `zeroshot`, and OpenAI's ViT-B/16 for other methods.
         templates: Prompts with `{}` for the class name, in the place of the method's own.
         prompts: The name of shipped prompts, a JSON of descriptions or a CoOp checkpoint.
         amp: Whether to use mixed precision.
         fast: Whether to give up a little accuracy for speed, as `--fast` does.
         workers: Processes that decode. By default none on a CPU, and up to 12 on a GPU.
-        state: Saved state to go on from. It supplies the classes, templates and backbone.
+        state: Saved state to go on from. It supplies the method, classes, templates and backbone.
         store_features: Whether `fit`, `suggest` and `teach` keep the features of files on disk.
     """
 
@@ -83,7 +80,7 @@ class AdaPromptInferencer(BaseInferencer):
 
     def __init__(
         self,
-        model: PathLike | Config | Method = DEFAULT_METHOD,
+        model: PathLike | Config | Method | None = None,
         pretrained: str | None = None,
         device: str | torch.device | None = None,
         classes: Classes | None = None,
@@ -125,7 +122,7 @@ class AdaPromptInferencer(BaseInferencer):
     @classmethod
     def from_state(cls, path: PathLike, **options: Any) -> Self:
         """Rebuild the method that saved this state. `classes` may add to the saved classes."""
-        return cls(method_of(path), state=path, **options)
+        return cls(state=path, **options)
 
     @property
     def _lock(self) -> Any:
@@ -246,6 +243,7 @@ class AdaPromptInferencer(BaseInferencer):
     def load(self, path: PathLike) -> None:
         """Go on from saved state of the same method, backbone, classes and templates."""
         with self._lock:
+            require_method(path, read_state(path), type(self.model))
             self.model.load_state(path)
             self._privacy.add([path])
 

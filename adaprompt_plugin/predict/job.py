@@ -41,7 +41,7 @@ class Job:
 
     images: Sequence[str]
     out: str
-    method: str
+    method: str | None
     classes: Sequence[str] | None
     classes_file: str | None
     class_folders: bool

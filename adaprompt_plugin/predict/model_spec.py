@@ -30,9 +30,9 @@ from ..registry import MODELS, build, find_class
 from ..utils.devices import find_device
 from ..utils.errors import UserError, blaming, require_flags
 from ..utils.files import PathLike
-from .method_config import model_section, read_method
+from .defaults import DEFAULT_METHOD, default_backbone, refuse_options_of_adaprompt
+from .method_config import method_of, model_section, read_method, require_method
 
-DEFAULT_METHOD = 'adaprompt'
 BATCH_SIZE = 64
 SMALLEST_IMAGENET = 100  # Longer lists may have two classes of one name, as ImageNet has 'crane'.
 
@@ -64,7 +64,7 @@ class ModelSpec:
 
 
 def specify_model(
-    method: PathLike | Config,
+    method: PathLike | Config | None,
     classes: Classes | None,
     *,
     backbone: str | None = None,
@@ -80,15 +80,22 @@ def specify_model(
     overrides: Mapping[str, Any] | None = None,
 ) -> ModelSpec:
     """An argument that is None is taken from `state` if possible, and otherwise from the config."""
+    saved, overrides = read_state(state) if state else None, overrides or {}
+    for key in overrides:
+        if not key.startswith('model.'):
+            raise UserError(f'Here --cfg-options sets only keys that start with model., not {key}.')
     with blaming('the config'):
-        given = method if isinstance(method, Config) else read_method(method)
+        if method is None:
+            given = method_of(state, saved) if state and saved else read_method(DEFAULT_METHOD)
+            refuse_options_of_adaprompt(given, overrides)
+        else:
+            given = method if isinstance(method, Config) else read_method(method)
         cfg = model_section(given)
         if batch_size is None:
             batch_size = (given.get('test_dataloader') or {}).get('batch_size', BATCH_SIZE)
         seed = (given.get('randomness') or {}).get('seed') or 0 if seed is None else seed
         amp = (given.get('test_cfg') or {}).get('fp16', False) if amp is None else amp
         fast = asks_for_fast(given) if fast is None else fast
-    saved = read_state(state) if state else None
     _choose_prompts(cfg, prompts, templates, saved or {})
     phrases = {} if classes is None else phrases_of(classes)
     if saved:
@@ -99,17 +106,19 @@ def specify_model(
             backbone = saved['backbone']['name']
             if not backbone.startswith((LOCAL, HUB)):
                 pretrained = pretrained or saved['backbone']['pretrained'] or 'none'
+    if 'backbone' not in cfg.model:
+        named = backbone is not None or pretrained is not None
+        cfg.model.backbone = default_backbone(cfg, named, overrides)
     choose_backbone(cfg, backbone, pretrained)
     if templates is not None:
         override(cfg, {'model.prompts.templates': templates})
-    for key in overrides or {}:
-        if not key.startswith('model.'):
-            raise UserError(f'Here --cfg-options sets only keys that start with model., not {key}.')
-    override(cfg, overrides or {})
-    refuse_idle_templates(cfg, overrides or {})
+    override(cfg, overrides)
+    refuse_idle_templates(cfg, overrides)
 
     if not issubclass(cls := find_class(MODELS, cfg.model), Method):
-        raise UserError(f'{cls.__name__} is not a Method. Choose one, such as adaprompt.')
+        raise UserError(f'{cls.__name__} is not a Method. Choose one, such as auto.')
+    if state and saved:
+        require_method(state, saved, cls)
     check_seed(seed)
     require_flags(amp=amp, fast=fast)
     with blaming('model'):
@@ -150,7 +159,7 @@ def _check_names(spec: ModelSpec, saved: dict[str, Any] | None) -> None:
     templates = [templates] if isinstance(templates, str) else templates
     if spec.state and saved:
         source = settings['prompts'].get('source', {})
-        ours = dict(method=settings['type'], classes=spec.classes, prompts=source)
+        ours = dict(classes=spec.classes, prompts=source)
         require_same(spec.state, saved, dict(ours, templates=templates, phrases=spec.phrases))
 
     backbone = spec.description.backbone

@@ -35,7 +35,9 @@ def hardware(device: torch.device) -> str:
 def device_notice(device: torch.device) -> str:
     if device.type != 'cpu':
         return f'Device: {device}, {hardware(device)}.'
-    return f'Device: {hardware(device)}. No GPU is used, since {_why_no_gpu()}.'
+    # Stored runs are compared by the text of `hardware`, so only this line gets the singular.
+    cpu = hardware(device).replace(' 1 threads', ' 1 thread')
+    return f'Device: {cpu}. No GPU is used, since {_why_no_gpu()}.'
 
 
 def _why_no_gpu() -> str:

@@ -105,7 +105,8 @@ def test_loading_goes_on_where_saving_left_off(inferencer, photos, tmp_path):
 
 def test_state_is_refused_with_other_classes_or_weights(inferencer, tmp_path):
     inferencer.save(tmp_path / 'state.pth')
-    other = AdaPromptInferencer(classes=CLASSES, backbone=write_clip(tmp_path / 'clip', seed=1))
+    weights = write_clip(tmp_path / 'clip', seed=1)
+    other = AdaPromptInferencer('adaprompt', classes=CLASSES, backbone=weights)
     with pytest.raises(UserError, match='another backbone'):
         other.load(tmp_path / 'state.pth')
     inferencer.model.set_classes(CLASSES[::-1])

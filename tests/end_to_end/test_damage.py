@@ -166,6 +166,7 @@ def test_the_commands_end_with_one_line_and_write_no_nan(adaprompt, small_run, f
 
     write_photos('photos')
     flags = ['--class-folders', '--backbone', fitted_clip, '--batch-size', 4, '--out', 'p.csv']
+    flags += ['--method', 'adaprompt']
     predict = adaprompt('predict', 'photos', *flags, '--save-state', 's.pth', *wild)
     assert predict.status == 1 and 'Lower model.optimizer.lr' in predict.err
     assert 'nan' not in Path('p.csv').read_text() and not Path('s.pth').exists()

@@ -33,11 +33,11 @@ def photos(adaprompt):
 
 @pytest.fixture
 def predict(adaprompt, photos, tiny_clip):
-    """Runs the command on `photos/`, with a buffer that fills at once."""
+    """Runs AdaPrompt on `photos/`, with a buffer that fills at once."""
 
     def run(*flags, out='out.csv', options=EAGER):
         common = ['--backbone', tiny_clip, '--batch-size', 8, '--out', out, *options]
-        return adaprompt('predict', 'photos', *common, *flags)
+        return adaprompt('predict', 'photos', '--method', 'adaprompt', *common, *flags)
 
     return run
 
@@ -79,9 +79,9 @@ def test_it_gives_the_predictions_of_the_test_command(
     adaprompt, predict, photos, tiny_clip, shuffle
 ):
     gentle = [*EAGER, 'model.optimizer.lr=0.0002']  # Or the small model ends with one class.
-    outcome = predict(*NAMED, '--seed', 3, *([] if shuffle else ['--keep-order']), options=gentle)
-    assert outcome.status == 0
-    assert 'Updates in this run: 3.' in outcome.out
+    order = [] if shuffle else ['--keep-order']
+    assert predict(*NAMED, '--seed', 3, *order, '--report', 'r.json', options=gentle).status == 0
+    assert json.loads(Path('r.json').read_text())['updates'] == 3
     rows = read_rows('out.csv')
     assert list(rows[0]) == ['path', 'label', 'confidence']
     assert [row['path'] for row in rows] == photos
@@ -117,9 +117,8 @@ def test_it_beats_zero_shot_on_corrupted_images(adaprompt, yardstick, each_image
         Image.fromarray(array).save('lossy.jpg', quality=58)
         Image.open('lossy.jpg').save(Path('photos', classes[label], f'{number}.png'))
     model = ['--backbone', f'local-dir:{yardstick / "model"}', '--amp']
-    adaprompt(
-        'predict', 'photos', '--class-folders', *model, '--out', 'o.csv', '--report', 'r.json'
-    )
+    outputs = ['--out', 'o.csv', '--report', 'r.json']
+    adaprompt('predict', 'photos', '--class-folders', '--method', 'adaprompt', *model, *outputs)
     accuracy = json.loads(Path('r.json').read_text())['accuracy']
     assert accuracy['adapted'] > accuracy['zero_shot'] + 3
     scores = scores_of_test_command(adaprompt, 'photos', *model)
@@ -131,7 +130,7 @@ def test_the_second_pass_predicts_with_the_final_state(adaprompt, predict, metho
     flags = [*NAMED, '--method', method]
     predict(*flags, '--save-state', 'state.pth', out='one.csv', options=options)
     predict(*flags, '--second-pass', out='two.csv', options=options)
-    frozen = ['--load-state', 'state.pth', '--no-adapt', '--method', method]
+    frozen = ['--load-state', 'state.pth', '--no-adapt']
     assert adaprompt('predict', 'photos', *frozen, '--out', 'final.csv').status == 0
     one, two, final = (confidences(read_rows(f'{n}.csv')) for n in ('one', 'two', 'final'))
     assert two == pytest.approx(final, abs=1e-5)
@@ -166,7 +165,7 @@ def test_both_formats_hold_the_top_classes_of_own_templates(predict, photos, tin
     predict(*flags)
     predict(*flags, out='out.jsonl')
     inferencer = AdaPromptInferencer(
-        classes=CLASSES, backbone=tiny_clip, templates=['a blurry {}, at night']
+        'adaprompt', classes=CLASSES, backbone=tiny_clip, templates=['a blurry {}, at night']
     )
     lines = map(json.loads, Path('out.jsonl').read_text().splitlines())
     for row, line, result in zip(read_rows('out.csv'), lines, inferencer(photos), strict=True):
@@ -285,7 +284,7 @@ def test_state_of_other_classes_is_refused_before_the_weights_load(predict, monk
 def test_state_of_another_method_is_refused_and_opens_with_its_own(predict):
     predict(*NAMED, '--method', 'adaprompt_plus', '--save-state', 'state.pth')
     flags = ['--load-state', 'state.pth', '--no-adapt']
-    assert 'AdaPromptPlus. Give the config or --method' in predict(*flags).refusal
+    assert 'another method, AdaPromptPlus' in predict(*flags).refusal
     assert predict(*flags, '--method', 'adaprompt_plus').status == 0
 
 
@@ -343,7 +342,7 @@ def test_cells_stay_text_and_the_output_reads_back_as_labels(adaprompt, photos, 
     assert [row['path'] for row in rows] == ["'=1+1.png", names[1], r'latin\udce9.png']
     assert {row['label'] for row in rows} <= {"'@cat", "'+dog"}
     again = adaprompt('predict', *flags, '--labels', 'out.csv', '--out', 'again.csv')
-    assert 'On 3 labelled images: zero-shot 100.00%' in again.out
+    assert 'On 3 labelled images' in again.out and 'adapted 100.00%' in again.out
 
 
 def test_images_of_one_name_get_a_picture_each(adaprompt, tiny_clip):

@@ -274,7 +274,7 @@ def test_state_goes_by_the_files_content_and_finds_it_again(adaprompt, fitted_cl
 
     write_photos('photos')
     write_coop('coop', clip)
-    flags = ['--backbone', fitted_clip, '--second-pass', *EAGER]
+    flags = ['--method', 'adaprompt', '--backbone', fitted_clip, '--second-pass', *EAGER]
     assert predict(*flags, '--prompts', 'coop', '--save-state', 'state.pth').status == 0
     tuned, again = confidences(read_rows('p.csv')), ['--load-state', 'state.pth', '--no-adapt']
     assert predict(*again, *EAGER).status == 0

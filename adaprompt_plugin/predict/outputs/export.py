@@ -1,9 +1,12 @@
 """The adapted classifier as safetensors or ONNX, for use without this package."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
+from open_clip.transform import PreprocessCfg
 
 from ...methods import Method
 from ...methods.core.classifier import Classifier
@@ -50,12 +53,17 @@ def export_classifier(model: Method, path: PathLike) -> None:
         method=type(model).__name__,
         classes=json.dumps(list(model.classes)),
         backbone=json.dumps(model.backbone.identity),
-        preprocess=json.dumps(model.backbone.preprocess_cfg),
+        preprocess=json.dumps(preprocessing(model)),
     )
     if _is_onnx(path):
         write_bytes(path, onnx_export.as_onnx(model, classifier, metadata))
     else:
         write_bytes(path, safetensors.torch.save(tensors, metadata))
+
+
+def preprocessing(model: Method) -> dict[str, Any]:
+    """Every step's setting, also those that the backbone leaves at open_clip's defaults."""
+    return asdict(PreprocessCfg(**model.backbone.preprocess_cfg))
 
 
 def _is_onnx(path: PathLike) -> bool:
@@ -65,5 +73,5 @@ def _is_onnx(path: PathLike) -> bool:
 def _has_no_classifier(method: type[Method]) -> UserError:
     return UserError(
         f'What {method.__name__} learns is not a fixed classifier on image features, so it cannot '
-        'be exported. Choose a method such as adaprompt.'
+        'be exported. Choose a method such as auto.'
     )

@@ -41,7 +41,8 @@ def make_report(
         report['rejected'] = int(np.sum(predictions.rejected & ~taught.given))
     if sample := [row for row in taught.sample if done[row]]:
         right = int(np.sum(predictions.labels[sample, 0] == taught.labels[sample]))
-        report['sample'] = dict(images=len(sample), right=right)
+        at_first = int(np.sum(predictions.zero_shot[sample] == taught.labels[sample]))
+        report['sample'] = dict(images=len(sample), right=right, right_zero_shot=at_first)
         report['sample']['interval'] = wilson_interval(right, len(sample))
     if labels and (known := ((labels.values != UNLABELLED) & ~taught.given)[done]).any():
         truth = labels.values[done][known]

@@ -25,7 +25,7 @@ def summarise(report: Report) -> str:
     parts = [
         _table('Images per predicted class', rows, ['class', 'zero-shot', 'adapted']),
         f'Adapting changed {report["changed"]:,} of {images:,} predictions '
-        f'({report["changed"] / images:.1%}). Updates in this run: {report["updates"]:,}.',
+        f'({report["changed"] / images:.1%}).',
     ]
     if templates := report.get('templates'):
         best = [f'{weight:.0%} "{text}"' for text, weight in list(templates.items())[:3]]
@@ -58,7 +58,8 @@ def _sample(sample: dict[str, Any]) -> str:
         return f'For the accuracy, check at least the first {FEWEST_CHECKED} of the random sample.'
     return (
         f'Accuracy, from the random sample of {sample["images"]:,} that you checked: '
-        f'{sample["right"] / sample["images"]:.1%} ({_interval(sample)}).'
+        f'{sample["right"] / sample["images"]:.1%} ({_interval(sample)}). '
+        f'Zero-shot has {sample["right_zero_shot"] / sample["images"]:.1%} of them right.'
     )
 
 

@@ -64,13 +64,15 @@ def test_plain_open_clip_gives_the_inferencers_probabilities(
 def saved(adaprompt, tiny_clip):
     write_photos('photos')
     flags = ['--classes', *CLASSES, '--backbone', tiny_clip, '--templates', 'a dark {}', *EAGER]
+    flags += ['--method', 'adaprompt']
     outputs = ['--out', 'out.csv', '--save-state', 'state.pth', '--export', 'direct.safetensors']
     assert adaprompt('predict', 'photos', *flags, *outputs).status == 0
     return 'state.pth'
 
 
-def test_saved_state_exports_as_the_run_itself_did(adaprompt, saved, tiny_clip):
-    assert adaprompt('export', 'adaprompt', saved, '--out', FILE).status == 0
+@pytest.mark.parametrize('method', [[], ['adaprompt']])
+def test_saved_state_exports_as_the_run_itself_did(adaprompt, saved, tiny_clip, method):
+    assert adaprompt('export', *method, saved, '--out', FILE).status == 0
     torch.testing.assert_close(load_file(FILE), load_file('direct.safetensors'), rtol=0, atol=0)
     with safe_open(FILE, 'pt') as file:
         metadata = file.metadata()
@@ -78,9 +80,10 @@ def test_saved_state_exports_as_the_run_itself_did(adaprompt, saved, tiny_clip):
     assert json.loads(metadata['backbone'])['name'] == tiny_clip
 
 
-def test_a_benchmark_runs_state_exports(adaprompt, small_run):
+@pytest.mark.parametrize('config', [[], ['adaprompt_cifar10c']])
+def test_a_benchmark_runs_state_exports(adaprompt, small_run, config):
     adaprompt('test', 'adaprompt_cifar10c', *small_run, *EAGER, '--limit', 16, '--work-dir', 'run')
-    assert adaprompt('export', 'adaprompt_cifar10c', 'run/adapted.pth', '--out', FILE).status == 0
+    assert adaprompt('export', *config, 'run/adapted.pth', '--out', FILE).status == 0
     assert load_file(FILE)['text'].shape == (3, 10, 32)
 
 
@@ -104,15 +107,24 @@ def test_a_method_that_forgets_each_image_is_refused_before_it_runs(adaprompt, t
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = sys.modules['adaprompt_plugin'] = None\n"
 
 
-@pytest.mark.parametrize('method', ['auto', 'adaprompt'])
+@pytest.mark.parametrize(
+    ('method', 'resizing'),
+    [
+        ('auto', dict(resize_mode='squash', mean=[0.5] * 3, std=[0.5] * 3)),
+        ('adaprompt', {}),
+        ('zeroshot', dict(resize_mode='longest', interpolation='bilinear')),
+    ],
+)
 def test_onnxruntime_alone_gives_the_inferencers_probabilities(
-    tiny_clip, tmp_path, monkeypatch, method
+    tmp_path, monkeypatch, method, resizing
 ):
     monkeypatch.chdir(tmp_path)
+    clip, config = write_clip(tmp_path / 'clip'), Path('clip/open_clip_config.json')
+    config.write_text(json.dumps(json.loads(config.read_text()) | dict(preprocess_cfg=resizing)))
     paths = write_photos('photos', count=12)
-    for path, size in zip(paths, [(75, 50), (41, 90), (20, 20)], strict=False):
+    for path, size in zip(paths, [(75, 51), (40, 90), (20, 20)], strict=False):
         Image.open(path).resize(size).save(path)
-    inferencer = AdaPromptInferencer(method, classes=['cat', 'ёж', '海狮'], backbone=tiny_clip)
+    inferencer = AdaPromptInferencer(method, classes=['cat', 'ёж', '海狮'], backbone=clip)
     inferencer.fit(paths)
     if method == 'auto':  # Other pictures, since the inferencer answers those with their labels.
         others = [Image.open(path).rotate(90) for path in paths[3:6]]

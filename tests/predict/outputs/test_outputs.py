@@ -65,11 +65,11 @@ def test_a_rerun_encodes_only_what_is_new(predict, photos, encoded):
 
 
 def test_the_zero_shot_label_stands_beside_ours(predict):
-    predict(*NAMED, '--no-adapt')
+    predict(*NAMED, '--method', 'adaprompt', '--no-adapt')
     plain = [row['label'] for row in read_rows('out.csv')]
-    predict(*NAMED, *EAGER, '--batch-size', 4, '--zero-shot')
+    predict(*NAMED, '--method', 'adaprompt', *EAGER, '--batch-size', 4, '--zero-shot')
     assert [row['zero_shot'] for row in read_rows('out.csv')] == plain
-    predict(*NAMED, '--zero-shot', '--out', 'out.jsonl')
+    predict(*NAMED, '--method', 'adaprompt', '--zero-shot', '--out', 'out.jsonl')
     assert [
         json.loads(line)['zero_shot'] for line in Path('out.jsonl').read_text().splitlines()
     ] == plain
@@ -198,7 +198,7 @@ def test_a_described_class_is_the_mean_of_its_phrases(tiny_clip, method):
 
 
 def test_a_class_is_added_to_saved_state(predict):
-    predict(*NAMED, *EAGER, '--batch-size', 8, '--save-state', 'state.pth')
+    predict(*NAMED, '--method', 'adaprompt', *EAGER, '--batch-size', 8, '--save-state', 'state.pth')
     loaded = ['--load-state', 'state.pth', '--no-adapt', '--top-k', 4]
 
     def odds(*flags):

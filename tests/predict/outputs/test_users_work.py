@@ -26,6 +26,7 @@ from adaprompt_plugin.utils.files import replacing
 def predict(adaprompt, fitted_clip):
     write_photos('photos')
     flags = ['--class-folders', '--backbone', fitted_clip, '--batch-size', 4]
+    flags += ['--method', 'adaprompt']
     return lambda *more: adaprompt('predict', 'photos', *flags, *more)
 
 
