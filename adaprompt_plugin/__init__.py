@@ -7,7 +7,7 @@ from typing import Any
 warnings.filterwarnings('ignore', message='Fail to import ``MultiScaleDeformableAttention``')
 
 from . import datasets, demo, engine, methods  # noqa: E402, F401
-from .apis import AdaPromptInferencer  # noqa: E402
+from .apis import AdaPromptInferencer, Review  # noqa: E402
 from .buffers import Buffer  # noqa: E402
 from .methods import Method  # noqa: E402
 from .methods.core.contract import check_method  # noqa: E402
@@ -22,6 +22,7 @@ __all__ = [
     'AdaPromptInferencer',
     'Buffer',
     'Method',
+    'Review',
     'Stage',
     'UserError',
     '__version__',
