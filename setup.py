@@ -26,7 +26,7 @@ setup(
     package_dir={'adaprompt_plugin.configs': 'configs'},
     package_data={
         'adaprompt_plugin.experiments.reports': ['*.csv', '*.html'],
-        'adaprompt_plugin.predict.review': ['page.*'],
+        'adaprompt_plugin.predict.review.web': ['*.css', '*.html', '*.js'],
     },
     entry_points={'console_scripts': ['adaprompt = adaprompt_cli:main']},
     install_requires=[
@@ -38,9 +38,11 @@ setup(
         'open_clip_torch>=3.3,<5',
         'beautifulsoup4>=4.12',
         'filelock>=3.13',
+        'flask>=3.1',
         'ftfy>=6.1.1',
         'huggingface_hub>=0.34',
         'jinja2>=3.1',
+        'markupsafe>=2.1.1',
         'matplotlib>=3.8.4',
         'more-itertools>=10.1',
         'numpy>=1.26',
@@ -61,6 +63,8 @@ setup(
         'tqdm>=4.66',
         'transformers>=4.57.1',
         'urllib3>=2.0.7',
+        'waitress>=3.0.1',
+        'werkzeug>=3.1',
     ],
     extras_require=dict(
         demo=['scikit-learn>=1.4.2'],

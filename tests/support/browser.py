@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
+LAPTOP = dict(width=1280, height=720)
+PHONE, PHONE_ON_ITS_SIDE = dict(width=360, height=640), dict(width=640, height=330)
+
 
 @functools.cache
 def _playwright():
@@ -30,18 +33,24 @@ def _browser():
 
 
 @contextmanager
-def opened(path):
-    """The page in Chromium. It fails the test if the page asks for another file, or errs."""
-    with _browser().new_context() as context:  # Its storage starts empty, as a new browser's does.
+def opened(where, size=LAPTOP):
+    """A file or an address in Chromium. The test fails if the page asks for more, or errs."""
+    served = str(where).startswith('http://')
+    address = where if served else Path(where).resolve().as_uri()
+    # A new context starts with empty storage, as a new browser does.
+    with _browser().new_context(viewport=size, has_touch=size is not LAPTOP) as context:
         page, requested, errors = context.new_page(), [], []
-        page.on('pageerror', lambda error: errors.append(error))
-        page.on('request', lambda request: requested.append(request.url))
-        page.goto(address := Path(path).resolve().as_uri())
+        context.on('weberror', lambda error: errors.append(error.error))
+        context.on('request', lambda request: requested.append(request.url))
+        page.goto(address)
         yield page
-    assert {url for url in requested if not url.startswith(('data:', 'blob:'))} == {address}
+    own = address.partition('?')[0] if served else address
+    assert not [url for url in requested if not url.startswith(('data:', 'blob:', own))]
     assert not errors
 
 
 def picture_widths(page):
     """Zero for a picture that the browser could not decode."""
-    return page.eval_on_selector_all('img', 'images => images.map(image => image.naturalWidth)')
+    return page.eval_on_selector_all(
+        'img[src]', 'images => images.map(image => image.naturalWidth)'
+    )

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from PIL import Image
 
@@ -18,11 +17,13 @@ from ...utils.files import PathLike, digest, replacing, require_writable
 from ..inputs.label_rows import LabelRow
 from ..inputs.taught import Taught
 from ..predictions import Predictions
+from . import web
 from .sample import random_sample
 
 MOST_IMAGES = 50_000
 MOST_SUGGESTED = 200
-SIDES = {3000: 192, MOST_IMAGES: 128}  # A page with more images gets smaller thumbnails.
+LARGE = 512  # The side of the pictures that the page asks about, so that they can be enlarged.
+SIDES = {1000: LARGE, 3000: 192, MOST_IMAGES: 128}  # The others shrink as the page grows.
 PICTURE = re.compile(rb'^<script type="text/plain" class="picture">(\w+ \d+) (.*)</script>$', re.M)
 
 
@@ -44,19 +45,19 @@ def suggestion_count(classes: int) -> int:
 def write_page(
     path: PathLike, predictions: Predictions, taught: Taught, suggested: Sequence[int]
 ) -> None:
-    rows = predictions.rows()
+    rows, sample = predictions.rows(), random_sample(predictions, taught)
     place = np.cumsum(predictions.done) - 1  # Each row's position on the page.
     data: dict[str, Any] = dict(
         classes=list(predictions.classes),
         fingerprints=[predictions.fingerprints[row] for row in rows],
-        given=taught.labels[rows].tolist(),
+        given=[taught.answer(row, predictions.classes) for row in rows],
     )
     data |= dict(
         key=digest(data),  # The browser keeps the steps to undo under this key.
-        task=digest(sorted(predictions.classes))[:6],
-        paths=[_as_text(predictions.paths[row]) for row in rows],
+        task=digest(sorted(set(predictions.classes) - set(taught.new_classes)))[:6],
+        newClasses=taught.new_classes,
         carried=[
-            (_as_text(row.path), row.label, row.sample_order or '', row.fingerprint)
+            (web.as_text(row.path), row.label, row.sample_order, row.fingerprint, row.new_class)
             for row in _unseen(predictions, taught)
         ],
         labels=predictions.labels[rows, 0].tolist(),
@@ -64,36 +65,34 @@ def write_page(
         zeroShot=predictions.zero_shot[rows].tolist(),
         rejected=np.flatnonzero(predictions.rejected[rows]).tolist(),
         suggested=place[list(suggested)].tolist(),
-        sample=place[random_sample(predictions, taught)].tolist(),
+        sample=place[sample].tolist(),
     )
-    pictures = list(_pictures(predictions, path))
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, '.'), autoescape=True)
+    pictures = list(_pictures(predictions, path, {*suggested, *sample}))
+    paths = [predictions.paths[row] for row in rows]
     with replacing(path) as file:
-        stream = templates.get_template('page.html').generate(data=data, pictures=pictures)
+        stream = web.render('file', paths, data['fingerprints'], data, pictures=pictures)
         file.writelines(part.encode() for part in stream)
 
 
 def _unseen(predictions: Predictions, taught: Taught) -> Iterator[LabelRow]:
     """The labels of images that are not on the page, which saves them with the new ones."""
     for row in np.flatnonzero(taught.given & ~predictions.done).tolist():
-        label, fingerprint = predictions.classes[taught.labels[row]], predictions.fingerprints[row]
-        yield LabelRow('', predictions.paths[row], label, fingerprint, taught.places.get(row))
+        label, path = taught.answer(row, predictions.classes) or '', predictions.paths[row]
+        marks = taught.places.get(row), label in taught.new_classes
+        yield LabelRow('', path, label, predictions.fingerprints[row], *marks)
     shown = set(predictions.fingerprints) - {''}
     yield from (row for row in (*taught.elsewhere, *taught.absent) if row.fingerprint not in shown)
 
 
-def _as_text(path: str) -> str:
-    return path.encode('utf-8', 'backslashreplace').decode()
-
-
-def _pictures(predictions: Predictions, page: PathLike) -> Iterator[str]:
+def _pictures(predictions: Predictions, page: PathLike, asked: set[int]) -> Iterator[str]:
     """A key and a thumbnail for each image. Thumbnails from the earlier page are reused."""
     rows, known = predictions.rows(), {}
-    side = next(side for most, side in SIDES.items() if len(rows) <= most)
+    usual = next(side for most, side in SIDES.items() if len(rows) <= most)
     with suppress(OSError):
         known = dict(PICTURE.findall(Path(page).read_bytes()))
 
     def line(row: int) -> str:
+        side = LARGE if row in asked else usual
         scaling = predictions.catalog.scaling(predictions.paths[row])
         key = f'{image_key(predictions.fingerprints[row], scaling).hex()} {side}'
         try:

@@ -1,4 +1,4 @@
-"""The review page in a real browser, and the loop from it back to the command."""
+"""The one-file page in a real browser, and the loop from it back to the command."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from browser import opened, picture_widths
 from photos import CLASSES, read_rows, sha256, write_photos
+from reviewing import open_group, press, save, tally
 
 from adaprompt_plugin.images import catalog
 from adaprompt_plugin.predict.inputs.taught import Taught
@@ -26,18 +27,10 @@ def predict(adaprompt, tiny_clip):
     return run
 
 
-def save(page):
-    with page.expect_download() as download:
-        page.click('#save')
-    download.value.save_as('labels.csv')
-    return read_rows('labels.csv')
-
-
-def label_truly(page, group):
+def label_truly(page, name):
     """As a user at the keyboard, who knows each image's class."""
-    button = page.locator(f'nav button[title="{group}"]')
-    button.click()
-    for _ in range(int(button.locator('small').inner_text().split()[-1])):
+    open_group(page, name)
+    for _ in range(int(tally(page, name).split()[-1])):
         true = Path(page.locator('.cursor').get_attribute('title')).parent.name
         right = page.locator('.cursor b').inner_text() == true
         page.keyboard.press('Enter' if right else str(CLASSES.index(true) + 1))
@@ -72,35 +65,10 @@ def test_correcting_and_teaching_raises_the_accuracy(predict):
     assert 'from the random sample of 30 that you checked' in outcome.out
     with opened('review.html') as page:  # The next round starts from the last one's labels.
         assert page.locator('.card').count() and not page.locator('.confirmed, .corrected').count()
-        absent = dict(path='unmounted/1.png', label='fox', sample_order='', sha256='')
+        absent = dict(path='unmounted/1.png', label='fox', sample_order='', sha256='', new_class='')
         assert save(page) == [absent, *saved]
     write_photos('photos/new', count=90, classes=['a', 'b'])
     assert 'other files' in predict('--classes', *CLASSES, '--teach', 'labels.csv').out
-
-
-def test_many_are_relabelled_at_once_and_every_step_is_undone(predict):
-    write_photos('photos', count=60)
-    predict('--classes', *CLASSES)
-    with opened('review.html') as page:
-        page.locator('nav .first-class').click()
-        percents = [
-            int(text.split('%')[0]) for text in page.locator('.card small').all_inner_texts()
-        ]
-        assert percents == sorted(percents)
-        cards = page.locator('.card')
-        cards.nth(1).click()
-        cards.nth(3).click(modifiers=['Shift'])
-        page.select_option('#relabel', '2')
-        chosen = {cards.nth(place).get_attribute('title') for place in (1, 2, 3)}
-        assert {(r['path'], r['label']) for r in save(page)} == {(p, CLASSES[2]) for p in chosen}
-        for key in 'a', 'Enter':
-            page.keyboard.press(key)
-        assert len(save(page)) > 3
-        page.reload()
-        page.keyboard.press('Control+z')
-        assert {row['path'] for row in save(page)} == chosen
-        page.click('#undo')
-        assert page.is_disabled('#save') and page.is_disabled('#undo')
 
 
 def test_names_and_paths_stay_text_all_the_way_round(predict):
@@ -109,7 +77,7 @@ def test_names_and_paths_stay_text_all_the_way_round(predict):
         shutil.move(path, f'photos/<b>{number}; "a", b\'.png')
     predict('--classes', *names)
     with opened('review.html') as page:
-        assert page.locator('option').nth(1).text_content().startswith(names[0])
+        assert page.locator('#choices span').all_text_contents() == names
         for key in '12321':
             page.keyboard.press(key)
         assert not page.locator('.card b *, nav span *').count()
@@ -119,8 +87,7 @@ def test_names_and_paths_stay_text_all_the_way_round(predict):
     assert saved.items() <= {row['path']: row['label'] for row in read_rows('out.csv')}.items()
 
 
-@pytest.mark.parametrize('width', [1366, 360])
-def test_a_large_folder_has_only_the_cards_in_sight(tmp_path, monkeypatch, width):
+def test_a_large_folder_has_only_the_cards_in_sight(tmp_path, monkeypatch):
     photos = write_photos(tmp_path, count=2)
     # With one size of thumbnail, the large page reuses the two that the small page has made.
     monkeypatch.setattr(review, 'SIDES', {review.MOST_IMAGES: review.SIDES[review.MOST_IMAGES]})
@@ -129,15 +96,13 @@ def test_a_large_folder_has_only_the_cards_in_sight(tmp_path, monkeypatch, width
         predictions.done[:] = True
         review.write_page(tmp_path / 'review.html', predictions, Taught.nothing(len(paths)), [])
     with opened(tmp_path / 'review.html') as page:
-        page.set_viewport_size(dict(width=width, height=700))
-        page.locator('nav .first-class').click()
-        for key in 'a', '2':
+        open_group(page, 'bear')
+        for key in 'a', '2':  # Copies share their answers.
             page.keyboard.press(key)
-        page.evaluate('grid.scrollTop = grid.scrollHeight')
         page.reload()
+        open_group(page, 'fox')
         assert page.inner_text('#status').startswith('20,000 of 20,000')
         assert 0 < page.locator('.card').count() < 60
-        assert page.evaluate('document.documentElement.scrollWidth') <= width
 
 
 def test_unsaved_labels_reach_the_next_page_but_no_other_picture(adaprompt, tiny_clip):
@@ -212,6 +177,33 @@ def test_an_answer_whose_row_is_removed_after_teaching_stays_away(predict):
             predict('--classes', *CLASSES, '--teach', 'labels.csv')
             page.reload()
         assert save(page) == [first]
+
+
+def test_none_and_cannot_tell_do_not_block_the_sample(predict):
+    write_photos('photos', 60)
+    predict('--classes', *CLASSES)
+    with opened('review.html') as page:
+        open_group(page, 'Random sample')
+        for key in 'x', 'c', *['Enter'] * 10:
+            page.keyboard.press(key)
+        assert tally(page, 'Random sample') == '12 / 12'
+        saved = save(page)
+    assert 'random sample of 12' in predict('--classes', *CLASSES, '--teach', 'labels.csv').out
+    with opened('review.html') as page:
+        assert tally(page, 'None of these') == tally(page, 'Cannot tell') == '1 / 1'
+        assert save(page) == saved
+
+
+def test_a_class_that_was_added_on_the_page_is_taught(predict):
+    write_photos('photos', 9)
+    predict('--classes', *CLASSES)
+    with opened('review.html') as page:
+        press(page, 'l', *'wolf', 'Enter')
+        (row,) = save(page)
+    predict('--classes', *CLASSES, '--teach', 'labels.csv')
+    assert {each['path']: each['label'] for each in read_rows('out.csv')}[row['path']] == 'wolf'
+    with opened('review.html') as page:
+        assert save(page) == [row]
 
 
 def test_a_rerun_decodes_no_picture_and_too_many_are_refused(predict, adaprompt, monkeypatch):
