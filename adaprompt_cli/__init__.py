@@ -13,11 +13,11 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from . import benchmark, export, fetch, predict, report, status, store, sweep, test
+from . import benchmark, export, fetch, predict, report, review, status, store, sweep, test
 
 COMMANDS = {
     command.__name__.rpartition('.')[2]: command
-    for command in (predict, export, test, sweep, status, fetch, report, store, benchmark)
+    for command in (predict, review, export, test, sweep, status, fetch, report, store, benchmark)
 }
 
 

@@ -45,6 +45,8 @@ def checkout(adaprompt, fitted_clip, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
     monkeypatch.setattr('adaprompt_plugin.datasets.download._download', None)
+    # A review ends as soon as it would serve its page. test_live_page.py answers real ones.
+    monkeypatch.setattr('waitress.server.BaseWSGIServer.run', lambda server: None)
 
     data = Path('data')
     write_cifar_c(data / 'CIFAR-10-C', ['fog'])
@@ -66,6 +68,8 @@ def cut_down(command, arguments, backbone):
     flags = ['--backbone', backbone] if '--backbone' in arguments or command == 'benchmark' else []
     if command == 'benchmark':
         return [*flags, '--only', 'classes', '--classes', 10, '--rounds', 1, '--batches', 1]
+    if command == 'review':
+        return [*flags, '--no-browser', '--port', 0]
     if command not in ('test', 'sweep'):
         return flags
     flags += ['--limit', 2]

@@ -37,8 +37,8 @@ def save(page):
 def hidden_parts(page, selector):
     """The texts of the elements that are cut off, by the window or by their own box."""
     script = """all => all.filter(each => {
-        const box = each.getBoundingClientRect();
-        const outside = box.left < 0 || box.top < 0 || box.right > innerWidth || box.bottom > innerHeight;
-        return outside || each.scrollWidth > each.clientWidth + 1 || each.scrollHeight > each.clientHeight + 1;
+        const {left, top, right, bottom} = each.getBoundingClientRect();
+        return left < 0 || top < 0 || right > innerWidth || bottom > innerHeight
+            || each.scrollWidth > each.clientWidth + 1 || each.scrollHeight > each.clientHeight + 1;
     }).map(each => each.textContent)"""
     return page.eval_on_selector_all(selector, script)

@@ -13,7 +13,7 @@ function receive(state) {
   for (const [image, answer] of [...state.changed, ...state.refused]) fromElsewhere.set(image, answer);
   // An image in sight keeps what it shows. If the user then answers it, the server refuses to overwrite.
   const refused = new Set(state.refused.map(([image]) => image));
-  catchUp(inSight().map(place => view.items[place].image).filter(image => !refused.has(image)));
+  catchUp(inSight().flatMap(place => copiesOf(view.items[place].image)).filter(image => !refused.has(image)));
   if (refused.size) {
     const [[image, answer]] = state.refused, stays = answer === null ? 'cleared its answer' : `answered “${spoken(answer)}”`;
     const more = refused.size > 1 ? ` The same goes for ${counted(refused.size - 1, 'other image')}.` : '';

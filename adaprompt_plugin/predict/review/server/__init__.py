@@ -1,0 +1,1 @@
+"""`adaprompt review`: a review behind a page in the browser."""
