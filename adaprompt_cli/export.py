@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('config', nargs='?', help='the config that was run, needed only for a method of your own')
     add('state', help="a run's adapted.pth, or what predict --save-state wrote")
     add('--out', required=True, metavar='FILE', help='a .onnx or .safetensors file')
+    add('--int8', action='store_true', help='an .onnx file with 8-bit weights')
     add_model_options(parser, encodes=False)
 
 
@@ -24,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
     refuse_overwriting(
         {'--out': args.out}, [('STATE', args.state), *spec.description.input_files()]
     )
-    check_export(spec.method, args.out)
+    check_export(spec.method, args.out, args.int8)
     model = spec.build()
     with Privacy([args.state]).applied():
-        export_classifier(model, args.out)
+        export_classifier(model, args.out, args.int8)
     print(f'Saved {args.out}')

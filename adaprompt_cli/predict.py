@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--class-folders', action='store_true', help="names and labels from the images' folders")
     add('--labels', metavar='FILE', help='score against a .csv with the columns path and label')
     add = group.add_argument
-    add('--teach', metavar='FILE', help='learn from a .csv of labels, as the review page saves it')
+    add('--teach', metavar='FILE', help='learn from a .csv of labels, as a review saves it')
+    add('--target', type=float, metavar='P', help="keep a review's labels, and report their bound")
     add('--reject', action='store_true', help='mark the images that belong to no class')
 
     add = parser.add_argument_group('output').add_argument
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--report', metavar='FILE', help="the summary's figures, as JSON")
     add('--save-state', metavar='FILE', help='save what was learnt, for --load-state')
     add('--export', metavar='FILE', help='the adapted classifier, as .onnx or .safetensors')
+    add('--int8', action='store_true', help='export an .onnx file with 8-bit weights')
 
     group = parser.add_argument_group('adapting')
     add_method_options(group)

@@ -247,10 +247,13 @@ class AdaPromptInferencer(BaseInferencer):
             self.model.load_state(path)
             self._privacy.add([path])
 
-    def export(self, path: PathLike) -> None:
-        """Write a .onnx file for onnxruntime, or a .safetensors file for plain open_clip."""
+    def export(self, path: PathLike, *, int8: bool = False) -> None:
+        """Write a .onnx file for onnxruntime, or a .safetensors file for plain open_clip.
+
+        With `int8`, an ONNX file's image tower has 8-bit weights, and a quarter of the size.
+        """
         with self._lock, self._privacy.applied():
-            export_classifier(self.model, path)
+            export_classifier(self.model, path, int8)
 
     @staticmethod
     def list_models(pattern: str | None = None) -> list[str]:

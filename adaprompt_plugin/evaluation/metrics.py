@@ -19,6 +19,14 @@ def mean_class_accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
     return 100 * float(np.mean(hits[counts > 0] / counts[counts > 0]))
 
 
+def no_better_than_commonest(accuracy: float, share: float) -> bool:
+    """Whether giving every image the commonest class, which has this share, does about as well.
+
+    An accuracy must lead by five points, or else remove a fifth of that answer's errors.
+    """
+    return accuracy - share <= min(5, (100 - share) / 5)
+
+
 def reliability(confidences: np.ndarray, correct: np.ndarray) -> np.ndarray:
     """For each confidence bin, return its size, its summed confidence and its number of hits."""
     bins = np.clip(np.ceil(confidences * BINS).astype(int) - 1, 0, BINS - 1)

@@ -6,23 +6,21 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from ..classes.phrases import Classes
+from ..classes.phrases import Classes, described, phrases_of
 from ..images.catalog import Catalog
 from ..methods.core.state import read_state
-from ..methods.core.teaching import cannot_be_taught
-from ..registry import STAGES
-from ..stages import TaughtLabels
 from ..utils.errors import UserError, require_count
 from ..utils.files import refuse_overwriting, require_writable
 from ..utils.privacy import Privacy
 from .inputs.class_folders import classes_from_folders, labels_from_folders
 from .inputs.classes import check_names, class_numbers, read_classes
+from .inputs.label_rows import LabelRow
 from .inputs.label_tables import read_label_rows
 from .inputs.matching import Matcher, labels_nothing
 from .inputs.paths import Inputs
 from .inputs.taught import Taught, taught_by
-from .inputs.true_labels import UNLABELLED, Labels, class_reader, labels_of
-from .model_spec import ModelSpec, specify_model
+from .inputs.true_labels import UNLABELLED, Labels, class_reader, labels_of, new_classes
+from .model_spec import ModelSpec, require_teachable, specify_model
 from .outliers import FEWEST_IMAGES
 from .outputs.export import check_export
 from .outputs.irreplaceable import refuse_replacing
@@ -31,6 +29,8 @@ from .outputs.pictures import Gallery
 from .outputs.table import check_output
 from .outputs.tree import check_tree
 from .review.page import check_page
+from .review.table import ReviewTable, is_review_table
+from .target import reviewed_table
 
 ROW_OVERHEAD = 12  # Bytes of a row for each class in it, beside the name.
 
@@ -56,7 +56,9 @@ class Job:
     load_state: str | None
     save_state: str | None
     export: str | None
+    int8: bool
     teach: str | None
+    target: float | None
     review: str | None
     reject: bool
     zero_shot: bool
@@ -87,6 +89,7 @@ class Plan:
     catalog: Catalog
     labels: Labels | None
     taught: Taught
+    reviewed: ReviewTable | None  # Only with --target.
     spec: ModelSpec
     gallery: Gallery | None
     privacy: Privacy
@@ -98,17 +101,22 @@ def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
         require_count('--workers', job.workers, least=0)
     if job.copy and not job.sort_into:
         raise UserError('--copy goes with --sort-into FOLDER. Give both, or neither.')
+    if job.int8 and not job.export:
+        raise UserError('--int8 goes with --export FILE.onnx. Give both, or neither.')
     read = [('--classes-file', job.classes_file), ('--labels', job.labels), ('--teach', job.teach)]
     read += [('--method', job.method), ('--load-state', job.load_state)]
     refuse_overwriting(
         job.outputs, [*read, *(('IMAGES', p) for p in job.images if Path(p).is_file())]
     )
     inputs = Inputs(job.images)
-    classes = list(described := _classes(job, inputs))
+    classes = list(given := _classes(job, inputs))
     numbers = class_numbers(job.classes_file) if job.classes_file else {}
     labels = labels_from_folders(inputs, classes, numbers) if job.class_folders else None
     rows = {table: read_label_rows(table) for table in (job.labels, job.teach) if table}
-    spec = specify_model(job.method, described, state=job.load_state, **job.model_options)
+    reviewed = None if job.target is None else reviewed_table(job.teach, job.target)
+    added = _added_classes(job.teach, rows[job.teach], reviewed, classes) if job.teach else []
+    worded = described(classes := [*classes, *added], phrases_of(given))
+    spec = specify_model(job.method, worded, state=job.load_state, **job.model_options)
     _check_outputs(job, inputs.paths, spec)
 
     # Reading every file may take long, so it comes after the other checks.
@@ -125,12 +133,13 @@ def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
     if job.teach:
         fingerprints = list(map(catalog.fingerprint, inputs.paths))
         taught = taught_by(matches[job.teach], fingerprints, class_of)
+        taught.new_classes = added
         privacy.add(elsewhere := [row.path for row in taught.elsewhere])
         catalog.survey(elsewhere, tell)
     _check_method(job, spec, taught, len(inputs.paths))
     with privacy.applied():
         gallery = Gallery(job.show_dir, classes) if job.show_dir else None
-    return Plan(inputs, catalog, labels, taught, spec, gallery, privacy)
+    return Plan(inputs, catalog, labels, taught, reviewed, spec, gallery, privacy)
 
 
 def _classes(job: Job, inputs: Inputs) -> Classes:
@@ -146,10 +155,18 @@ def _classes(job: Job, inputs: Inputs) -> Classes:
     raise UserError('Name the classes with --classes, --classes-file or --class-folders.')
 
 
+def _added_classes(
+    table: str, rows: Sequence[LabelRow], reviewed: ReviewTable | None, classes: Sequence[str]
+) -> list[str]:
+    """The classes that the user made while reviewing. Any other unknown label may be a typo."""
+    from_review = is_review_table(table)
+    names = [row.label for row in rows if row.new_class or from_review]
+    return new_classes([*names, *(reviewed.guesses.values() if reviewed else ())], classes)
+
+
 def _check_method(job: Job, spec: ModelSpec, taught: Taught, images: int) -> None:
-    stages = [stage['type'] for stage in spec.description.method.get('stages') or ()]
-    if taught.to_teach and not any(issubclass(STAGES.get(s), TaughtLabels) for s in stages):
-        raise cannot_be_taught(spec.method.__name__)
+    if taught.to_teach:
+        require_teachable(spec)
     if job.reject and spec.method.tunes_image_tower:
         raise UserError('--reject needs a method that leaves the image tower alone, such as auto.')
     if job.reject and images < FEWEST_IMAGES:
@@ -166,7 +183,7 @@ def _check_outputs(job: Job, images: Sequence[str], spec: ModelSpec) -> None:
     for path in filter(None, (job.report, job.save_state)):
         require_writable(path)
     if job.export:
-        check_export(spec.method, job.export)
+        check_export(spec.method, job.export, job.int8)
     if job.review:
         check_page(job.review, len(images))
     if job.label_studio:

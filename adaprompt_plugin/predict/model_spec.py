@@ -24,9 +24,11 @@ from ..config.loading import (
 from ..methods import Method
 from ..methods.core.description import require_same
 from ..methods.core.state import read_state
+from ..methods.core.teaching import cannot_be_taught
 from ..prompts.distinct_texts import require_distinct, require_fit
 from ..prompts.ensemble import check_classes
-from ..registry import MODELS, build, find_class
+from ..registry import MODELS, STAGES, build, find_class
+from ..stages import TaughtLabels
 from ..utils.devices import find_device
 from ..utils.errors import UserError, blaming, require_flags
 from ..utils.files import PathLike
@@ -144,6 +146,12 @@ def _choose_prompts(
         set_prompt_source(cfg, None)
     elif templates is None and 'prompt_source' in saved and not prompt_source(cfg):
         set_prompt_source(cfg, saved['prompt_source'])
+
+
+def require_teachable(spec: ModelSpec) -> None:
+    stages = [stage['type'] for stage in spec.description.method.get('stages') or ()]
+    if not any(issubclass(STAGES.get(stage), TaughtLabels) for stage in stages):
+        raise cannot_be_taught(spec.method.__name__)
 
 
 def class_list(classes: Classes | None) -> list[str]:

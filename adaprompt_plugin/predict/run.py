@@ -1,7 +1,6 @@
 """One run of `adaprompt predict`, from the checks to the closing summary."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,10 +31,12 @@ from .predictions import Predictions
 from .remarks import doubts, omissions
 from .review.page import suggestion_count, write_page
 from .review.sample import random_sample
+from .target import keep_reviewed_labels, review_figures
+from .terminal import show, tell
 
 
 def run_predict(job: Job) -> Report:
-    plan = make_plan(job, _tell)
+    plan = make_plan(job, tell)
     model = plan.spec.build()
     with plan.privacy.applied():
         return _run(job, plan, model)
@@ -43,9 +44,9 @@ def run_predict(job: Job) -> Report:
 
 def _run(job: Job, plan: Plan, model: Method) -> Report:
     if job.export:
-        classifier_of(model, job.export)  # This refuses a method whose options rule an export out.
-    _show(device_notice(model.backbone.device))
-    _show(f'Images: {len(plan.inputs.paths):,}. Classes: {abridge(map(repr, model.classes))}.\n')
+        classifier_of(model, job.export, job.int8)  # This refuses a model that cannot be exported.
+    show(device_notice(model.backbone.device))
+    show(f'Images: {len(plan.inputs.paths):,}. Classes: {abridge(map(repr, model.classes))}.\n')
 
     _teach(job, plan, model)
     if job.save_state:
@@ -58,8 +59,10 @@ def _run(job: Job, plan: Plan, model: Method) -> Report:
         _reject(folder, predictions)
     report = make_report(predictions, plan.labels, model.updates, plan.taught) | model.findings()
     report |= model.backbone.speed_settings
-    for row in np.flatnonzero(plan.taught.given).tolist():  # The report has scored the sample.
+    for row in np.flatnonzero(plan.taught.checked).tolist():  # The report has scored the sample.
         predictions.overrule(row, plan.taught.labels[row])
+    if plan.reviewed and job.target:
+        report['review'] = review_figures(plan.reviewed, job.target, predictions)
     kept = _write(job, plan, folder, predictions, report)
 
     saved = map(str, filter(None, job.outputs.values()))
@@ -67,7 +70,7 @@ def _run(job: Job, plan: Plan, model: Method) -> Report:
     if kept:
         remarks.append(f'Copies kept, since they may be the last: {abridge(kept, 3)}.')
     closing = [*remarks, f'Saved {", ".join(saved)}']
-    _show('\n\n'.join([summarise(report), '\n'.join(closing)]))
+    show('\n\n'.join([summarise(report), '\n'.join(closing)]))
     return report
 
 
@@ -75,7 +78,7 @@ def _teach(job: Job, plan: Plan, model: Method) -> None:
     files = [*plan.inputs.paths, *(row.path for row in plan.taught.elsewhere)]
     if rows := plan.taught.to_teach:
         folder = _folder(job, plan, model, [files[row] for row in rows])
-        folder.on_unreadable = lambda error: _tell(f'Not taught: {error}')
+        folder.on_unreadable = lambda error: tell(f'Not taught: {error}')
         folder.teach(plan.taught.labels[rows].tolist())
 
 
@@ -87,16 +90,18 @@ def _folder(job: Job, plan: Plan, model: Method, paths: Sequence[str]) -> Folder
 def _predict(job: Job, plan: Plan, model: Method) -> tuple[Folder, Predictions]:
     def play(batches: Any, take: Callable[[Batch], None], **options: Any) -> None:
         with StopRequest().listening() as stop:
-            drive(batches, take, Progress(len(paths), _tell), stop, **options)
+            drive(batches, take, Progress(len(paths), tell), stop, **options)
         stop.raise_if_asked()
 
     folder = _folder(job, plan, model, paths := plan.inputs.paths)
     folder.order = None if job.keep_order else shuffled_rows(len(paths), plan.spec.seed)
-    tell_once = functools.cache(_tell)  # A second pass meets the same files again.
+    tell_once = functools.cache(tell)  # A second pass meets the same files again.
     folder.on_unreadable = lambda error: tell_once(str(error))
     folder.play, folder.keeps_features = play, bool(job.review or job.reject)
     predictions = Predictions(paths, model.classes, job.top_k, plan.catalog)
     predictions.writes_zero_shot = job.zero_shot
+    if plan.reviewed:
+        keep_reviewed_labels(plan.reviewed, predictions)
     as_a_whole = not job.no_adapt and (job.second_pass or not job.keep_order)
     try:
         if as_a_whole and model.fits_at_once:
@@ -106,7 +111,7 @@ def _predict(job: Job, plan: Plan, model: Method) -> tuple[Folder, Predictions]:
     except (Exception, KeyboardInterrupt, Stopped):
         if done := int(predictions.done.sum()):
             place = write_unfinished(job.out, predictions)
-            _tell(f'The predictions so far, for {done:,} of {len(paths):,} images, are in {place}.')
+            tell(f'The predictions so far, for {done:,} of {len(paths):,} images, are in {place}.')
         raise
     if not predictions.done.any():
         raise UserError('None of the images could be read, so nothing was written.')
@@ -117,7 +122,7 @@ def _predict(job: Job, plan: Plan, model: Method) -> tuple[Folder, Predictions]:
 def _reject(folder: Folder, predictions: Predictions) -> None:
     rows, features = folder.features()
     if len(rows) < outliers.FEWEST_IMAGES:
-        _tell('Too few of the images could be read for --reject.')
+        tell('Too few of the images could be read for --reject.')
         return
     features = F.normalize(features)
     scores = outliers.belonging(features, folder.model.text_logits(features)).cpu().numpy()
@@ -156,20 +161,10 @@ def _write(
         write_page(job.review, predictions, plan.taught, _suggestions(plan, folder, predictions))
     kept = write_tree(job.sort_into, predictions, job.copy) if job.sort_into else []
     if job.export:
-        export_classifier(model, job.export)
+        export_classifier(model, job.export, job.int8)
     if plan.gallery:
         for row in predictions.rows():
             plan.gallery.draw(
                 row + 1, predictions.paths[row], plan.catalog, predictions.ranking(row)
             )
     return kept
-
-
-def _show(text: str) -> None:
-    """The terminal's encoding may lack a letter of a name, or a file's name may not be text."""
-    encoding = sys.stdout.encoding or 'utf-8'
-    print(text.encode(encoding, 'backslashreplace').decode(encoding), flush=True)
-
-
-def _tell(message: str) -> None:
-    print(message, file=sys.stderr)

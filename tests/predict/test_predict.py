@@ -83,7 +83,7 @@ def test_it_gives_the_predictions_of_the_test_command(
     assert predict(*NAMED, '--seed', 3, *order, '--report', 'r.json', options=gentle).status == 0
     assert json.loads(Path('r.json').read_text())['updates'] == 3
     rows = read_rows('out.csv')
-    assert list(rows[0]) == ['path', 'label', 'confidence']
+    assert list(rows[0]) == ['path', 'label', 'confidence', 'source']
     assert [row['path'] for row in rows] == photos
     assert len({row['label'] for row in rows}) > 1
     flags = ['--backbone', tiny_clip, '--batch-size', 8, '--seed', 3, *gentle]

@@ -1,21 +1,24 @@
 """The true class of each image, from a table."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
+from more_itertools import unique_everseen
 
 from ...classes.names import name_key
 from ...utils.errors import UserError, unknown
 from ...utils.text_files import fold
-from .label_rows import LabelRow
+from .label_rows import CANNOT_TELL_LABEL, NONE_OF_THESE_LABEL, LabelRow
 from .label_tables import WHOLE_NUMBER
 from .matching import Match
 
-UNLABELLED = -1
+UNLABELLED, NO_CLASS, UNSURE = -1, -2, -3
+OTHER_ANSWERS = {NONE_OF_THESE_LABEL: NO_CLASS, CANNOT_TELL_LABEL: UNSURE}
 
-ClassReader = Callable[[LabelRow], int]  # Gives the index of a row's class, or refuses the row.
+# Gives the index of a row's class, NO_CLASS or UNSURE, or refuses the row.
+ClassReader = Callable[[LabelRow], int]
 
 
 @dataclass
@@ -31,7 +34,7 @@ def labels_of(matches: Sequence[Match], images: int, read: ClassReader) -> Label
         if not match.images:
             labels.unused.append(row.path or row.place)
         for image in match.images:
-            if labels.values[image] not in (UNLABELLED, label := read(row)):
+            if labels.values[image] not in (UNLABELLED, label := max(read(row), UNLABELLED)):
                 raise UserError(
                     f'{row.place}: {row.path} has the label {names[image]!r} too. Keep one.'
                 )
@@ -50,6 +53,8 @@ def class_reader(classes: Sequence[str], numbers: Mapping[int, str] = {}) -> Cla
         labels = {label for label in (by_name, by_number) if label is not None}
         if len(labels) == 1:
             return labels.pop()
+        if row.label in OTHER_ANSWERS:
+            return OTHER_ANSWERS[row.label]
         if labels:
             advice = f"{row.label} is one class's name and another's number. Reword that name."
         elif not number:
@@ -64,6 +69,13 @@ def class_reader(classes: Sequence[str], numbers: Mapping[int, str] = {}) -> Cla
         raise UserError(f'{row.place}: {advice}')
 
     return read
+
+
+def new_classes(names: Iterable[str], classes: Sequence[str]) -> list[str]:
+    """The `names` that are none of the classes. They are sorted, so every run has one order."""
+    find_class = class_finder(classes)
+    unknown_names = (name for name in set(names) - OTHER_ANSWERS.keys() if find_class(name) is None)
+    return list(unique_everseen(sorted(filter(None, unknown_names)), name_key))
 
 
 def class_finder(classes: Sequence[str]) -> Callable[[str], int | None]:

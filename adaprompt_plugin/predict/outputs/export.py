@@ -18,7 +18,7 @@ from .irreplaceable import refuse_replacing
 KIND, FORMAT = 'adaprompt classifier', 1
 
 
-def check_export(method: type[Method], path: PathLike) -> None:
+def check_export(method: type[Method], path: PathLike, int8: bool = False) -> None:
     """Refuse an export that is known to fail before the model is built."""
     if Path(path).suffix.lower() not in ('.safetensors', '.onnx'):
         raise UserError(f'Export into a file that ends in .safetensors or .onnx, not {path}.')
@@ -26,21 +26,23 @@ def check_export(method: type[Method], path: PathLike) -> None:
         raise _has_no_classifier(method)
     if _is_onnx(path):
         onnx_export.require_exporter()
+    elif int8:
+        raise UserError(f'int8 is for the image tower, which {path} lacks. Export to .onnx.')
     refuse_replacing({'The export': path})
     require_writable(path)
 
 
-def classifier_of(model: Method, path: PathLike) -> Classifier:
+def classifier_of(model: Method, path: PathLike, int8: bool = False) -> Classifier:
     if _is_onnx(path):
-        onnx_export.check_model(model)
+        onnx_export.check_model(model, int8)
     if (classifier := Classifier.of(model)) is None:
         raise _has_no_classifier(type(model))
     return classifier
 
 
-def export_classifier(model: Method, path: PathLike) -> None:
-    check_export(type(model), path)
-    classifier = classifier_of(model, path)
+def export_classifier(model: Method, path: PathLike, int8: bool = False) -> None:
+    check_export(type(model), path, int8)
+    classifier = classifier_of(model, path, int8)
     tensors = {
         name: tensor.detach().float().cpu().contiguous().clone()
         for name, tensor in classifier._asdict().items()
@@ -56,7 +58,7 @@ def export_classifier(model: Method, path: PathLike) -> None:
         preprocess=json.dumps(preprocessing(model)),
     )
     if _is_onnx(path):
-        write_bytes(path, onnx_export.as_onnx(model, classifier, metadata))
+        write_bytes(path, onnx_export.as_onnx(model, classifier, metadata, int8))
     else:
         write_bytes(path, safetensors.torch.save(tensors, metadata))
 

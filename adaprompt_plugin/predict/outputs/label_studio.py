@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
@@ -62,12 +63,13 @@ def write_tasks(path: PathLike, predictions: Predictions, method: str) -> None:
             image=LOCAL_FILES + quote(os.fsencode(shown).lstrip(b'/')),
             path=file.encode('utf-8', 'backslashreplace').decode(),
             sha256=fingerprint,
+            source=predictions.source(row),
         )
-        label, confidence = predictions.ranking(row)[0]
-        choice = dict(choices=[predictions.classes[label]])
-        result = dict(from_name='label', to_name='image', type='choices', value=choice)
-        prediction = dict(model_version=method, score=round(confidence, 6), result=[result])
-        tasks.append(dict(data=data, predictions=[prediction]))
+        best = [
+            _prediction(method, predictions.classes[label], confidence)
+            for label, confidence in predictions.ranking(row)[:1]
+        ]
+        tasks.append(dict(data=data, predictions=best))
     interface = _interface(predictions.classes)
     stamped = interface.replace('\n', '\n' + STAMP.format(digest(interface)), 1)
     write_bytes(interface_path(path), stamped.encode())
@@ -77,6 +79,11 @@ def write_tasks(path: PathLike, predictions: Predictions, method: str) -> None:
             f'Browsers cannot show {copied:,} of the images as they are. In Label Studio, '
             f'add {copies} as a local storage too: it holds their copies.'
         )
+
+
+def _prediction(method: str, name: str, confidence: float) -> dict[str, Any]:
+    result = dict(from_name='label', to_name='image', type='choices', value=dict(choices=[name]))
+    return dict(model_version=method, score=round(confidence, 6), result=[result])
 
 
 def _interface(classes: Sequence[str]) -> str:
@@ -103,7 +110,7 @@ def _are_our_tasks(text: str) -> bool:
     with suppress(ValueError, AttributeError, KeyError, TypeError):
         return isinstance(tasks := json.loads(text), list) and all(
             task.keys() == {'data', 'predictions'}
-            and task['data'].keys() <= {'image', 'path', 'sha256'}
+            and task['data'].keys() <= {'image', 'path', 'sha256', 'source'}
             and task['data']['image'].startswith(LOCAL_FILES)
             for task in tasks
         )

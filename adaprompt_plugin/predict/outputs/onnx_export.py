@@ -30,13 +30,16 @@ def require_exporter() -> None:
         raise UserError('Writing ONNX needs one more package: pip install onnxscript')
 
 
-def check_model(model: Method) -> None:
+def check_model(model: Method, int8: bool) -> None:
+    weights = list(model.backbone.clip.visual.parameters())
     if type(model.data_preprocessor) is not BaseDataPreprocessor:
         raise UserError('An ONNX file cannot hold a data_preprocessor. Export to .safetensors.')
-    if sum(p.nbytes for p in model.backbone.clip.visual.parameters()) > MOST_BYTES:
+    if (size := sum(p.nbytes for p in weights)) > MOST_BYTES:
         raise UserError(
             'This image tower is past the 2 GB of an ONNX file. Export to .safetensors.'
         )
+    if int8 and sum(p.nbytes for p in weights if p.ndim == 2) < size / 2:
+        raise UserError('int8 is for linear layers, and this image tower has few. Leave it out.')
 
 
 class Pipeline(nn.Module):
@@ -55,7 +58,7 @@ class Pipeline(nn.Module):
         return logits.softmax(dim=-1)
 
 
-def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str]) -> bytes:
+def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str], int8: bool) -> bytes:
     cfg = model.backbone.preprocess_cfg
     height, width = to_2tuple(cfg['size'])
     example = torch.zeros(2, height, width, 3, dtype=torch.uint8, device=model.backbone.device)
@@ -94,6 +97,13 @@ def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str]) -> 
         '3): the graph normalises. The columns of the output are the classes of the metadata.'
     )
     program.model.metadata_props.update(metadata, size=json.dumps([height, width]))
+    if int8:
+        program.optimize()  # Older releases of torch leave the weights to be transposed.
     for node in graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces, with the paths of this machine.
-    return program.model_proto.SerializeToString()
+    proto = program.model_proto
+    if int8:
+        from .onnx_int8 import quantise_layers  # It needs onnx, which comes with onnxscript.
+
+        quantise_layers(proto.graph)
+    return proto.SerializeToString()

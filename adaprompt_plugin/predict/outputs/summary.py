@@ -1,10 +1,12 @@
 """A report, as the terminal shows it."""
 
+import math
 from typing import Any
 
 from scipy.stats import binomtest
 
 from ...evaluation.table import text_table
+from ...utils.errors import abridge
 from .report import Report
 
 MOST_ROWS, MOST_COLUMNS = 30, 15
@@ -34,10 +36,19 @@ def summarise(report: Report) -> str:
         parts.append(_tower(tower))
     if taught := report.get('taught'):
         parts.append(f'Images taught: {taught:,}. They keep their labels, and count in no score.')
+    if names := report.get('new_classes'):
+        parts.append(f'Classes that the table of labels added: {abridge(map(repr, names))}.')
     if 'rejected' in report:
         parts.append(f'Rejected as belonging to no class: {report["rejected"]:,} of {images:,}.')
     if sample := report.get('sample'):
-        parts.append(_sample(sample))
+        parts += _sample(sample)
+    if uncounted := report.get('sample_after_gap'):
+        parts.append(
+            f'Answers to the random sample that follow a skipped image: {uncounted:,}. '
+            'They count once you answer that image.'
+        )
+    if review := report.get('review'):
+        parts += _review(review)
     if scores := report.get('accuracy'):
         classes = [entry['label'] for entry in report['predicted']]
         parts += [_accuracies(scores), _confusion(scores, classes), _verdict(scores)]
@@ -53,13 +64,61 @@ def _tower(tower: dict[str, Any]) -> str:
     )
 
 
-def _sample(sample: dict[str, Any]) -> str:
-    if sample['images'] < FEWEST_CHECKED:
-        return f'For the accuracy, check at least the first {FEWEST_CHECKED} of the random sample.'
+def _sample(sample: dict[str, Any]) -> list[str]:
+    if (images := sample['images']) < FEWEST_CHECKED:
+        return [
+            f'For the accuracy, check at least the first {FEWEST_CHECKED} of the random sample.'
+        ]
+    lines = (
+        f'Accuracy, from the random sample of {images:,} that you checked: '
+        f'{sample["right"] / images:.1%} ({_interval(sample)}).\n'
+        f'Zero-shot has {sample["right_zero_shot"] / images:.1%} of them right.'
+    )
+    if others := sample['without_class']:
+        lines += f'\nAnswered with "none of these" or "cannot tell", and so wrong: {others:,}.'
+    rows = [
+        (entry['label'], entry['checked'], _share(entry['precision']), _share(entry['recall']))
+        for entry in sample['classes']
+    ]
+    title = 'Each class in that sample, in percent with 95% intervals'
+    table = _table(title, rows, ['class', 'images', 'precision', 'recall'])
+    return [table, lines + _commonest(sample)]
+
+
+def _share(share: dict[str, float] | None) -> str:
+    return '{estimate:.0f} ({low:.0f} to {high:.0f})'.format(**share) if share else '-'
+
+
+def _review(review: dict[str, Any]) -> list[str]:
+    lines = (
+        f'With 95% confidence, at least {_at_least(review["bound"], 2)}% of these labels are '
+        f'right. The target of {review["target"]:g}% is '
+        f'{"reached." if review["reached"] else "not reached: go on with the review."}'
+    )
+    if unreviewed := review['unreviewed']:
+        lines += f'\nImages that the review has not seen, which count as wrong: {unreviewed:,}.'
+    rows = [
+        (e['label'], e['images'], e['checked'], _at_least(e['precision']), _at_least(e['recall']))
+        for e in review['classes']
+    ]
+    title = 'Lower bounds for each class, in percent'
+    table = _table(title, rows, ['class', 'images', 'checked', 'precision', 'recall'])
+    return [table, lines + (_commonest(review) if review['reached'] else '')]
+
+
+def _at_least(bound: float | None, digits: int = 0) -> str:
+    """A lower bound is rounded down, so that it stays true."""
+    if bound is None:
+        return '-'
+    return f'{math.floor(round(bound * 10**digits, 6)) / 10**digits:.{digits}f}'
+
+
+def _commonest(scores: dict[str, Any]) -> str:
+    if not (commonest := scores['commonest']) or not commonest['does_as_well']:
+        return ''
     return (
-        f'Accuracy, from the random sample of {sample["images"]:,} that you checked: '
-        f'{sample["right"] / sample["images"]:.1%} ({_interval(sample)}). '
-        f'Zero-shot has {sample["right_zero_shot"] / sample["images"]:.1%} of them right.'
+        f'\nThat accuracy says little: calling every image {commonest["label"]!r}, the commonest '
+        f'class, would score {commonest["share"]:.1f}%.'
     )
 
 
@@ -110,6 +169,7 @@ def _verdict(scores: dict[str, Any]) -> str:
         f'adapted {scores["adapted"]:.2f}%.\n'
         f'{verdict}: of the predictions, {corrected:,} became right and {spoilt:,} wrong.\n'
         f'If they are a random sample, the adapted accuracy has the {_interval(scores)}.'
+        f'{_commonest(scores)}'
     )
 
 

@@ -47,8 +47,9 @@ def _write_csv(text: codecs.StreamWriter, predictions: Predictions) -> None:
     writer.writerow(['path', *ranked, *predictions.extras(0)])
     for row in predictions.rows():
         cells = [spreadsheet_text(predictions.paths[row])]
-        for label, confidence in predictions.ranking(row):
-            cells += [spreadsheet_text(predictions.classes[label]), f'{confidence:.{DIGITS}f}']
+        for name, confidence in (ranking := _named_ranking(predictions, row)):
+            cells += [spreadsheet_text(name or ''), f'{confidence:.{DIGITS}f}']
+        cells += ['', ''] * (predictions.top_k - len(ranking))
         extras = predictions.extras(row).values()
         cells += [spreadsheet_text(e) if isinstance(e, str) else json.dumps(e) for e in extras]
         writer.writerow(cells)
@@ -57,13 +58,19 @@ def _write_csv(text: codecs.StreamWriter, predictions: Predictions) -> None:
 def _write_json_lines(text: codecs.StreamWriter, predictions: Predictions) -> None:
     for row in predictions.rows():
         top = [
-            dict(label=predictions.classes[label], confidence=round(confidence, DIGITS))
-            for label, confidence in predictions.ranking(row)
+            dict(label=name, confidence=round(confidence, DIGITS))
+            for name, confidence in _named_ranking(predictions, row)
         ]
         entry: dict[str, Any] = dict(format=FORMAT, path=predictions.paths[row], **top[0])
-        if len(top) > 1:
+        if predictions.top_k > 1:
             entry['top'] = top
         text.write(json.dumps(entry | predictions.extras(row), ensure_ascii=False) + '\n')
+
+
+def _named_ranking(predictions: Predictions, row: int) -> list[tuple[str | None, float]]:
+    """An image that the user called none of the classes has the label None."""
+    ranking = predictions.ranking(row)
+    return [(predictions.classes[label], chance) for label, chance in ranking] or [(None, 1.0)]
 
 
 WRITERS = {'.csv': _write_csv, '.jsonl': _write_json_lines}

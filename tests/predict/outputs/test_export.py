@@ -15,7 +15,7 @@ from photos import CLASSES, write_photos
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
-from small import EAGER, REPOSITORY, write_clip
+from small import EAGER, REPOSITORY, VISION, pictures, write_clip
 
 from adaprompt_plugin import AdaPromptInferencer, UserError
 from adaprompt_plugin.config.loading import shipped
@@ -158,6 +158,29 @@ def test_onnx_holds_what_was_learnt_and_no_taught_picture(tiny_clip, tmp_path, m
     for count in (1, 3):
         (found,) = session.run(None, dict(pixels=pixels[:count]))
         np.testing.assert_allclose(found, expected[:count], atol=1e-4)
+
+
+def test_int8_is_smaller_nearly_as_exact_and_the_same_in_any_batch(adaprompt, tmp_path):
+    wide = write_clip(tmp_path / 'clip', vision_cfg=dict(VISION, width=128, layers=3))
+    inferencer = AdaPromptInferencer('zeroshot', classes=CLASSES, backbone=wide)
+    inferencer.save('state.pth')
+    assert adaprompt('export', 'state.pth', '--int8', '--out', 'int8.onnx').status == 0
+    floats = sum(p.nbytes for p in inferencer.model.backbone.clip.visual.parameters())
+    assert Path('int8.onnx').stat().st_size < 0.7 * floats
+
+    pixels, session = pictures(np.arange(6)), onnxruntime.InferenceSession('int8.onnx')
+    (together,), (alone,) = (session.run(None, dict(pixels=x)) for x in (pixels, pixels[:1]))
+    exact = [result['pred_scores'] for result in inferencer(pixels, channel_order='rgb')]
+    assert np.abs(together - exact).max() < 0.01 < np.ptp(exact, axis=0).max() / 5
+    np.testing.assert_allclose(alone, together[:1], atol=1e-5)
+
+
+def test_int8_is_refused_for_a_tower_of_convolutions(tmp_path):
+    resnet = dict(image_size=32, layers=[2, 2, 2, 6], width=8, head_width=8, patch_size=None)
+    clip = write_clip(tmp_path / 'clip', vision_cfg=resnet)
+    inferencer = AdaPromptInferencer('zeroshot', classes=CLASSES, backbone=clip)
+    with pytest.raises(UserError, match='int8 is for linear layers'):
+        inferencer.export(tmp_path / 'classifier.onnx', int8=True)
 
 
 def test_an_onnx_file_for_one_batch_size_is_never_written(tiny_clip, tmp_path, monkeypatch):
