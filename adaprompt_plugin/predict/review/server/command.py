@@ -26,8 +26,7 @@ from ....utils.signals import SIGNALS, StopRequest
 from ...folder import Folder
 from ...inputs.classes import check_names, read_classes
 from ...inputs.paths import Inputs
-from ...job import require_teachable
-from ...model_spec import specify_model
+from ...model_spec import require_teachable, specify_model
 from ...terminal import show, tell
 from ..loop import ReviewLoop, check_target
 from ..project import check_project
