@@ -10,14 +10,14 @@ CLASSES = ['cat', 'dog', 'fox']
 
 
 class MadeUpLearner:
-    """Each fit errs on other pictures, so evidence about one fit says nothing about the next.
+    """While it is `fickle`, each fit errs on other pictures than the last.
 
     Args:
         error: The share of wrong labels, given the number of answers.
         claimed: The share that the model believes to be wrong, if it is not honest.
     """
 
-    classes = CLASSES
+    classes, fickle = CLASSES, True
 
     def __init__(self, truth, error, claimed=None, seed=0):
         self.truth, self.error, self.claimed, self.seed, self.fits = truth, error, claimed, seed, 0
@@ -33,7 +33,10 @@ class MadeUpLearner:
         return self._guess(classes, len(sheet.named))
 
     def _guess(self, classes, taught):
-        generator, rows = np.random.default_rng([self.seed, taught]), np.arange(len(self.truth))
+        generator, rows = (
+            np.random.default_rng([self.seed, taught * self.fickle]),
+            np.arange(len(self.truth)),
+        )
         hardness = generator.exponential(size=len(rows))
         wrong = generator.random(len(rows)) < hardness * self.error(taught)
         doubts = (hardness * (self.claimed or self.error(taught))).clip(0, 0.49)

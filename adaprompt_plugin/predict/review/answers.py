@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import EllipsisType
 
 import numpy as np
 
@@ -14,6 +15,7 @@ class Unsure(enum.Enum):
 CANNOT_TELL = Unsure.CANNOT_TELL
 
 Answer = str | None | Unsure  # None stands for "none of these".
+Step = Mapping[str, Answer | EllipsisType]  # An ellipsis withdraws the answer.
 
 
 class History:
@@ -22,27 +24,27 @@ class History:
     def __init__(self) -> None:
         self.answers: dict[str, Answer] = {}
         # Each step is paired with the answers that it replaced.
-        self.steps: list[tuple[Mapping[str, Answer], Mapping[str, Answer]]] = []
-        self.undone: list[Mapping[str, Answer]] = []
+        self.steps: list[tuple[Step, Mapping[str, Answer]]] = []
+        self.undone: list[Step] = []
 
-    def add(self, step: Mapping[str, Answer]) -> None:
+    def add(self, step: Step) -> None:
         self.undone.clear()
         self._take(step)
 
     def undo(self) -> None:
         step, replaced = self.steps.pop()
         for picture in step:
-            del self.answers[picture]
+            self.answers.pop(picture, None)
         self.answers.update(replaced)
         self.undone.append(step)
 
     def redo(self) -> None:
         self._take(self.undone.pop())
 
-    def _take(self, step: Mapping[str, Answer]) -> None:
+    def _take(self, step: Step) -> None:
         replaced = {key: self.answers.pop(key) for key in step if key in self.answers}
         self.steps.append((step, replaced))
-        self.answers.update(step)
+        self.answers.update({key: answer for key, answer in step.items() if answer is not ...})
 
 
 class Pictures:

@@ -4,8 +4,6 @@ import copy
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -22,7 +20,6 @@ from ...prompts.distinct_texts import require_distinct, require_fit
 from .answers import Pictures, Sheet
 
 
-@dataclass(frozen=True, eq=False)
 class Fit:
     """What a model makes of a folder, with a row for each picture.
 
@@ -30,21 +27,13 @@ class Fit:
         suggestions: The rows that are most worth an answer, the best first.
     """
 
-    classes: Sequence[str]
-    probabilities: np.ndarray
-    suggestions: Sequence[int] = ()
-
-    @cached_property
-    def guesses(self) -> np.ndarray:
-        return np.array(self.classes, object)[self.probabilities.argmax(axis=1)]
-
-    @cached_property
-    def doubts(self) -> np.ndarray:
-        return 1 - self.probabilities.max(axis=1).astype(float)
-
-    @cached_property
-    def by_doubt(self) -> np.ndarray:
-        return (-self.doubts).argsort(kind='stable')
+    def __init__(
+        self, classes: Sequence[str], probabilities: np.ndarray, suggestions: Sequence[int] = ()
+    ) -> None:
+        self.classes, self.probabilities, self.suggestions = classes, probabilities, suggestions
+        self.guesses = np.array(classes, object)[probabilities.argmax(axis=1)]
+        self.doubts = 1 - probabilities.max(axis=1).astype(float)
+        self.by_doubt = (-self.doubts).argsort(kind='stable')
 
     def of_class(self, name: str) -> np.ndarray:
         if name not in self.classes:

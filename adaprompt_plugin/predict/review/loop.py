@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
@@ -19,17 +18,14 @@ from ...utils.errors import UserError, require_count, unknown
 from ...utils.files import PathLike
 from ...utils.privacy import Privacy
 from ..folder import Folder
-from . import table
-from .answers import CANNOT_TELL, Answer, Pictures, Sheet
-from .audit import Placement
+from .answers import CANNOT_TELL, Answer, Pictures
+from .fitter import Fitter
 from .learner import Learner, MethodLearner
 from .naming import ClassNames
 from .project import Project, check_project
 from .quality import ClassQuality, Item, Progress
 from .standing import Standing
-
-ROUND = 10  # The model is fitted again, and an audit is reconsidered, after so many answers.
-SPARE = 20  # Suggestions beyond those asked for. They last until the next fit is ready.
+from .table import TABLE, spare_edits, write_review_table
 
 
 def check_target(target: object) -> None:
@@ -64,20 +60,13 @@ class ReviewLoop:
         self.paths, self.unreadable = list(paths), list(unreadable)
         self.fingerprints = [pictures.fingerprints[row] for row in pictures.of_file.tolist()]
         self.catalog, self._privacy = catalog or Catalog(), Privacy(paths if project else ())
-        self._learner, self._pictures, self._seed = learner, pictures, seed
-        self._target, self._background = target, background
+        self._learner, self._pictures, self._writing = learner, pictures, threading.Lock()
         self._rows = dict(zip(self.paths, pictures.of_file.tolist(), strict=True))
-        self._lock, self._fitting = threading.RLock(), threading.Lock()
         with self._privacy.applied():
             self._project = Project(project)
-        self._fit = learner.glance()
-        self._learnt: Sheet | None = None  # The answers that `_fit` has seen.
-        self._planned: int | None = None  # How many answers there were at the last planning.
+        self._project.adopt(learner.classes)
+        self._fitter = Fitter(learner, pictures, self._project, target, seed, background)
         self._open: dict[int, None] = {}  # The rows that were asked for, in that order.
-        self._forecasts: dict[int, tuple[str, float]] = {}
-        self._wanted = ROUND  # The most questions that were asked for at once.
-        self._placement: Placement | None = None
-        self._standing: Standing | None = None
 
     @classmethod
     def of_folder(
@@ -95,10 +84,10 @@ class ReviewLoop:
     def ask(self, count: int = 1) -> list[str]:
         """The images to answer next. Those that were asked for and are still open come first."""
         require_count('count', count, least=0)
-        self._wanted = max(self._wanted, count)
-        if not self._background and self.refit_due:
+        self._fitter.wanted = max(self._fitter.wanted, count)
+        if not self._fitter.background:
             self.refit()
-        with self._now() as now:
+        with self._fitter.now() as now:
             unanswered = now.sheet.unanswered
             self._open = {row: None for row in self._open if unanswered[row]}
             rows = (row for row in chain(self._open, *self._questions(now)) if unanswered[row])
@@ -118,7 +107,7 @@ class ReviewLoop:
 
     def answer(self, answers: Mapping[Any, Answer]) -> None:
         """Save answers for any of the images, asked for or not. One `undo` takes them all back."""
-        with self._lock, self._project.changing(), self._now() as now:
+        with self._fitter.changing() as now:
             names, given = ClassNames(now.classes), dict[int, Answer]()
             for path, answer in answers.items():
                 if answer is not None and answer is not CANNOT_TELL:
@@ -130,23 +119,28 @@ class ReviewLoop:
             if given:
                 keys = self._pictures.fingerprints
                 self._project.record_answers({keys[row]: given[row] for row in given})
-            for row in given:
-                if row in self._open and self._learnt and not now.measuring:
-                    self._forecasts.setdefault(row, (now.fit.guesses[row], now.fit.doubts[row]))
+            for row in filter(self._open.__contains__, given):
+                self._fitter.note_question(now, row)
+
+    def withdraw(self, paths: Iterable[PathLike]) -> None:
+        """Leave these images without an answer. `ask` gives them next."""
+        with self._fitter.changing() as now:
+            if rows := [row for row in map(self._row, paths) if row in now.sheet.by_row]:
+                self._project.record('withdrawn', [self._pictures.fingerprints[r] for r in rows])
+                self._open = dict.fromkeys(rows) | self._open
 
     def undo(self) -> list[str]:
-        """Take back the last call of `answer`. Returns its images, which `ask` gives next."""
-        with self._lock:
-            with self._project.changing():
-                if not (steps := self._project.history.steps):
-                    return []
-                rows = self._present(steps[-1][0])
-                self._project.record('undo')
+        """Take back the last `answer` or `withdraw`. Returns its images."""
+        with self._fitter.changing():
+            if not (steps := self._project.history.steps):
+                return []
+            self._project.record('undo')
+            rows = self._present(steps[-1][0])
             self._open = dict.fromkeys(rows) | self._open
             return self._paths(rows)
 
     def redo(self) -> list[str]:
-        with self._lock, self._project.changing():
+        with self._fitter.changing():
             if not (undone := self._project.history.undone):
                 return []
             self._project.record('redo')
@@ -154,17 +148,17 @@ class ReviewLoop:
 
     @property
     def can_undo(self) -> bool:
-        with self._now():
+        with self._fitter.now():
             return bool(self._project.history.steps)
 
     @property
     def can_redo(self) -> bool:
-        with self._now():
+        with self._fitter.now():
             return bool(self._project.history.undone)
 
     def add_class(self, name: str) -> str:
         """Returns the name as it is kept, which may be that of a class that is there already."""
-        with self._lock, self._project.changing(), self._now() as now:
+        with self._fitter.changing() as now:
             name = (names := ClassNames(now.classes)).typed(name)
             self._learner.check(names.names)
             if name not in (*self._learner.classes, *self._project.added_classes):
@@ -173,7 +167,7 @@ class ReviewLoop:
 
     def answers(self) -> dict[str, Answer]:
         """The answer for each image that has one, the oldest first."""
-        with self._now() as now:
+        with self._fitter.now() as now:
             given = now.sheet.by_row
             ages = {row: age for age, row in enumerate(given)}
             files = np.flatnonzero(~now.sheet.unanswered[self._pictures.of_file])
@@ -184,81 +178,89 @@ class ReviewLoop:
 
     @property
     def classes(self) -> list[str]:
-        with self._now() as now:
+        with self._fitter.now() as now:
             return list(now.classes)
 
     @property
     def target(self) -> float | None:
-        return self._target
+        return self._fitter.target
 
     @target.setter
     def target(self, target: float | None) -> None:
         check_target(target)
-        with self._lock:
-            self._target, self._standing, self._planned = target, None, None
+        self._fitter.aim_at(target)
 
     @property
     def done(self) -> bool:
         """Whether the target is reached, or nothing is left to ask."""
-        with self._now() as now:
+        with self._fitter.now() as now:
             return now.done
 
     @property
     def accuracy_bound(self) -> float:
         """With 95% confidence, at least this percentage of `labels()` is right."""
         # Until there is an audit, the bound does not depend on the model's labels.
-        with self._fresh() if self._project.audit else self._now() as now:
+        with self._fitter.fresh() if self._project.audit else self._fitter.now() as now:
             return now.bound
 
     def labels(self) -> dict[str, str | None]:
         """The label of every image. One that the user could not judge has the model's."""
-        with self._fresh() as now:
+        with self._fitter.fresh() as now:
             labels = now.sheet.labels(now.guesses)[self._pictures.of_file]
             return dict(zip(self.paths, labels.tolist(), strict=True))
 
     def item(self, path: PathLike) -> Item:
-        with self._fresh() as now:
+        with self._fitter.fresh() as now:
             return now.item(os.fspath(path), self._row(path), top=5)
 
     def items(self) -> list[Item]:
-        with self._fresh() as now:
-            return [now.item(path, row) for path, row in self._rows.items()]
+        with self._fitter.fresh() as now:
+            pass  # A standing never changes, so the long part needs no lock.
+        return [now.item(path, row) for path, row in self._rows.items()]
+
+    def guesses(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each of `paths`, the model's label and its confidence, whatever the answer."""
+        with self._fitter.fresh() as now:
+            return now.guesses[self._pictures.of_file], now.confidences[self._pictures.of_file]
 
     def progress(self) -> Progress:
-        with self._fresh() as now:
+        with self._fitter.fresh() as now:
             return now.progress
 
     def class_quality(self) -> list[ClassQuality]:
-        with self._fresh(even_if_frozen=True) as now:
+        with self._fitter.fresh(even_if_frozen=True) as now:
             quality, classes, evidence = now.quality, now.classes, now.evidence
         return quality.by_class(classes, evidence)
 
     def taught_model(self) -> Method:
         """A model of its own that is fitted to the images and to all the answers."""
-        with self._now() as now:
+        with self._fitter.now() as now:
             classes, sheet = now.classes, now.sheet
         return self._learner.taught_model(classes, sheet)
 
     def write_table(self, path: PathLike | None = None) -> Path:
         """Write the table for `adaprompt predict --teach`, by default into the project."""
-        if path is None and not (
-            path := self._project.folder and self._project.folder / table.FILE
-        ):
+        project = self._project
+        if path is None and not (path := project.folder and project.folder / TABLE):
             raise UserError('This review has no project folder. Give a path for the table.')
-        with self._fresh() as now:
-            parts = now.sheet, now.guesses, self._project.audit
-        with (self._privacy if self._project.folder else Privacy(self.paths)).applied():
-            table.write_review_table(path, self.paths, *parts)
+        with self._fitter.fresh() as now:
+            audit = now.evidence.audit if now.evidence else None
+        with self._writing, (self._privacy if project.folder else Privacy(self.paths)).applied():
+            spare_edits(path, project.tables)
+            written = write_review_table(path, self.paths, now.sheet, now.guesses, audit)
+            with self._fitter.changing():
+                if written not in project.tables:
+                    project.record('table', written)
         return Path(path)
 
     def close(self) -> None:
         """Write the project's table. The answers are safe without this call."""
-        try:
-            if self._project.folder:
+        if self._project.folder and not self._project.closed:
+            try:
                 self.write_table()
-        finally:
-            with self._lock:
-                self._project.close()
+            finally:
+                with self._fitter.lock:
+                    self._project.close()
 
     def __enter__(self) -> Self:
         return self
@@ -270,96 +272,14 @@ class ReviewLoop:
 
     @property
     def refit_due(self) -> bool:
-        with self._now() as now:
-            return self._fit_is_due(now) or self._plan_is_due(now)
+        return self._fitter.is_due()
 
     def refit(self) -> None:
-        """Learn from the answers, and choose between teaching and measuring.
+        """Learn from the answers, and choose between teaching and measuring, if either is due.
 
         Other threads can go on asking and answering meanwhile.
         """
-        with self._now() as now:
-            if now.measuring:
-                self._plan()
-        with self._now() as now:
-            due = self._fit_is_due(now)
-        if due:
-            self._learn()
-        else:
-            self._plan()
-
-    def _learn(self) -> None:
-        with self._fitting:
-            with self._now() as now:
-                suggestions = 0 if now.measuring else self._wanted + SPARE
-            fit = self._learner.fit(now.classes, now.sheet, suggestions)
-            with self._lock:
-                self._fit, self._learnt, self._standing = fit, now.sheet, None
-        self._plan()
-
-    def _plan(self) -> None:
-        with self._lock:
-            with self._project.changing(), self._now() as now:
-                planned = len(now.sheet.answers)
-                if now.target is not None and not now.done:
-                    self._freeze_or_thaw(now)
-            self._planned = planned
-
-    def _freeze_or_thaw(self, now: Standing) -> None:
-        if now.measuring:
-            if now.strategy.gives_up():
-                self._project.record('thaw')
-        elif self._knows_classes(now) and (audit := now.strategy.new_audit(self._seed)):
-            self._project.record_audit(*audit)
-
-    def _knows_classes(self, now: Standing) -> bool:
-        return bool(self._learnt) and list(now.fit.classes) == now.classes
-
-    def _fit_is_due(self, now: Standing) -> bool:
-        if now.measuring and not self._background:
-            return False  # The labels are frozen, and nothing else needs the model yet.
-        if not (self._learnt and self._knows_classes(now)):
-            return True
-        if not (now.measuring or now.fit.suggestions) and self._learnt.unanswered.any():
-            return self._unlearnt(now) > 0
-        # The first answers change the model most, and the last ones must not be left over.
-        enough = 1 if now.done else np.clip(len(self._learnt.by_row), 1, ROUND)
-        return bool(self._unlearnt(now) >= enough)
-
-    def _plan_is_due(self, now: Standing) -> bool:
-        if self._planned is None:
-            return True
-        return now.measuring and abs(len(now.sheet.answers) - self._planned) >= ROUND
-
-    def _unlearnt(self, now: Standing) -> int:
-        learnt = self._learnt.by_row if self._learnt else {}
-        return len({row for row, _ in learnt.items() ^ now.sheet.by_row.items()})
-
-    # Helpers.
-
-    @contextmanager
-    def _now(self) -> Iterator[Standing]:
-        with self._lock:
-            project = self._project
-            project.catch_up()
-            if project.audit and not (self._placement and self._placement.audit is project.audit):
-                self._placement = Placement(project.audit, self._pictures)
-            if not self._standing or self._standing.version != project.version:
-                parts = self._pictures, self._placement, self._fit, self._learner.classes
-                self._standing = Standing(project, *parts, self._target, self._forecasts)
-            yield self._standing
-
-    @contextmanager
-    def _fresh(self, even_if_frozen: bool = False) -> Iterator[Standing]:
-        """As `_now`, but a review in the foreground first learns from every answer."""
-        if not self._background:
-            with self._now() as now:
-                changed = not self._knows_classes(now) or self._unlearnt(now)
-                stale = not self._learnt or (changed and (even_if_frozen or not now.measuring))
-            if stale:
-                self._learn()
-        with self._now() as now:
-            yield now
+        self._fitter.refit()
 
     def _questions(self, now: Standing) -> list[Iterable[int]]:
         teaching: list[Iterable[int]] = [now.fit.suggestions, now.fit.by_doubt]
@@ -369,7 +289,7 @@ class ReviewLoop:
 
     def _likeliest(self, name: str, count: int, labelled: bool) -> list[str]:
         require_count('count', count, least=0)
-        with self._fresh(even_if_frozen=True) as now:
+        with self._fitter.fresh(even_if_frozen=True) as now:
             if name not in now.classes:
                 raise unknown('class', name, now.classes)
             rows = np.flatnonzero(now.sheet.unanswered & ((now.guesses == name) == labelled))
@@ -399,7 +319,7 @@ def encoded(
         raise UserError('A review is of files. Give a folder or a list of paths.')
     if project is not None:
         with Privacy(folder.images).applied():
-            check_project(project)
+            check_project(project, folder.model.classes)
     unreadable, tell = list[str](), folder.on_unreadable
 
     def note(error: Any) -> None:

@@ -12,7 +12,7 @@ from scipy.special import expit, logit
 
 from .audit import PRIOR, Evidence, stakes_around
 
-LEAST_DOUBT = 0.005  # No model is as sure as it says.
+LEAST_DOUBT = 0.003  # No model is as sure as it says.
 SHIFTS = np.linspace(-5, 5, 101)  # The amounts by which a model's log-odds may be off.
 SHIFT_PRIOR, SHIFT_FLOOR = 0.8, 0.3  # Standard deviations: before any answer, and at the least.
 LEARNING = 0.3  # The mistakes fall with this power of the number of taught labels.
@@ -31,10 +31,10 @@ class Calibration:
     spread: float = SHIFT_PRIOR
 
     @classmethod
-    def of(cls, doubts: np.ndarray, wrong: np.ndarray) -> Self:
+    def of(cls, doubts: np.ndarray, wrong: np.ndarray, weights: np.ndarray) -> Self:
         """Compare doubts with answers that the model had not seen."""
         odds = _log_odds(doubts) + SHIFTS[:, None]
-        fit = (wrong * odds - np.logaddexp(0, odds)).sum(axis=1) - (SHIFTS / SHIFT_PRIOR) ** 2 / 2
+        fit = (wrong * odds - np.logaddexp(0, odds)) @ weights - (SHIFTS / SHIFT_PRIOR) ** 2 / 2
         posterior = np.exp(fit - np.logaddexp.reduce(fit))
         shift = posterior @ SHIFTS
         return cls(shift, np.sqrt(posterior @ (SHIFTS - shift) ** 2 + SHIFT_FLOOR**2))

@@ -56,6 +56,16 @@ class ClassQuality(NamedTuple):
     recall: Interval | None
 
 
+class ClassBounds(NamedTuple):
+    """The low ends of a class's intervals, which need no model."""
+
+    name: str
+    labelled: int
+    checked: int
+    precision_low: float | None
+    recall_low: float | None
+
+
 class Quality:
     """The labels `guesses`, of which each is right with the probability in `chances`."""
 
@@ -84,31 +94,46 @@ class Quality:
         return name, 100 * sizes[name] / self._files
 
     def by_class(self, classes: Sequence[str], evidence: Evidence | None) -> list[ClassQuality]:
-        sheet, numbers = self.sheet, {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers.get(label, -1) for label in sheet.labels(self.guesses)])
-        covered = evidence.covered(self.guesses) if evidence else np.zeros(len(labels), int)
-        qualities = []
-        for number, name in enumerate(classes):
-            own = labels == number
-            labelled, checked = sheet.files(own), sheet.files(own & sheet.checked)
-            # Unchecked files count against the class, but for those that an audit vouches for.
-            fewest_hits, most_missed = checked, sheet.files(~own & ~sheet.checked)
-            if evidence:
-                given = evidence.labels == name
-                false = evidence.most_unfound(evidence.wrong & given)
-                missed = evidence.most_unfound((evidence.answers == name) & ~given)
-                fewest_hits += max(0, covered[own].sum() - false)
-                most_missed -= max(0, covered[~own].sum() - missed)
-            hits = checked + self._open[own] @ self.chances[own]
-            misses = self._open[~own] @ self.fit.of_class(name)[~own]
-            precision = _interval(hits, labelled, fewest_hits, labelled) if labelled else None
-            recall = _interval(hits, hits + misses, fewest_hits, fewest_hits + most_missed)
+        qualities, numbers = [], _numbered(self.guesses, classes)
+        for number, bounds in enumerate(class_bounds(self.sheet, self.guesses, classes, evidence)):
+            name, labelled, checked, least_precision, least_recall = bounds
+            own = self._open * (numbers == number)
+            hits = checked + own @ self.chances
+            misses = (self._open - own) @ self.fit.of_class(name)
+            precision = _interval(hits, labelled, least_precision)
+            recall = _interval(hits, hits + misses, least_recall)
             qualities.append(ClassQuality(name, labelled, checked, precision, recall))
         return qualities
 
 
-def _interval(hits: float, among: float, fewest: float, among_at_most: float) -> Interval | None:
-    if not among:
+def class_bounds(
+    sheet: Sheet, guesses: np.ndarray, classes: Sequence[str], evidence: Evidence | None
+) -> list[ClassBounds]:
+    """An unchecked file counts against a class, unless an audit vouches for it."""
+    labels, bounds = _numbered(sheet.labels(guesses), classes), []
+    covered = evidence.covered(guesses) if evidence else np.zeros(len(labels), int)
+    for number, name in enumerate(classes):
+        own = labels == number
+        labelled, checked = sheet.files(own), sheet.files(own & sheet.checked)
+        hits, misses = checked, sheet.files(~own & ~sheet.checked)
+        if evidence:
+            given = evidence.labels == name
+            false = evidence.most_unfound(evidence.wrong & given)
+            missed = evidence.most_unfound((evidence.answers == name) & ~given)
+            hits += max(0, int(covered[own].sum()) - false)
+            misses -= max(0, int(covered[~own].sum()) - missed)
+        precision = 100 * hits / labelled if labelled else None
+        recall = 100 * hits / (hits + misses) if hits + misses else None
+        bounds.append(ClassBounds(name, labelled, checked, precision, recall))
+    return bounds
+
+
+def _numbered(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(classes)}
+    return np.array([numbers.get(label, -1) for label in labels])
+
+
+def _interval(hits: float, among: float, low: float | None) -> Interval | None:
+    if low is None or not among:
         return None
-    low = float(100 * fewest / max(1, among_at_most))
     return Interval(max(low, float(100 * hits / among)), low, 100.0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...evaluation.metrics import no_better_than_commonest
 from .answers import CANNOT_TELL, Pictures, Sheet
 from .audit import Evidence, Placement, accuracy_bound
 from .learner import Fit
@@ -20,7 +21,7 @@ RECENT = 40  # So many of the last questions that taught also test the model's d
 
 
 class Standing:
-    """It must be read under the review's lock, and replaced when any of its parts changes.
+    """A snapshot, which later answers and fits leave as it is.
 
     Args:
         given: The classes that the review began with.
@@ -37,7 +38,8 @@ class Standing:
         target: float | None,
         forecasts: Mapping[int, tuple[str, float]],
     ) -> None:
-        self.project, self.fit, self.target, self._forecasts = project, fit, target, forecasts
+        self.fit, self.target, self._forecasts = fit, target, list(forecasts.items())
+        self.spending, self._frozen, self._doubts = project.spending, project.frozen, project.doubts
         # A review may resume with its classes spelt in another way.
         answers, names = project.history.answers, ClassNames(given)
         named = sorted(answer for answer in set(answers.values()) if isinstance(answer, str))
@@ -52,7 +54,7 @@ class Standing:
         evidence = self.evidence
         if not evidence or self.target is None or not evidence.audit.classes <= set(self.classes):
             return False
-        if self.project.frozen:
+        if self._frozen:
             return True
         # An audit that was given up may yet prove enough, as for a lower target.
         return accuracy_bound(self.sheet, evidence.placement.labels, evidence) >= self.target
@@ -77,18 +79,24 @@ class Standing:
 
     @cached_property
     def calibration(self) -> Calibration:
-        answers, pairs = self.sheet.by_row, self._forecasts.items()
+        answers, pairs = self.sheet.by_row, self._forecasts
         recent = [(doubt, answers[row] != label) for row, (label, doubt) in pairs if row in answers]
         doubts, wrong = np.array(recent[-RECENT:]).reshape(-1, 2).T
+        weights = np.ones(len(doubts))
         if evidence := self.evidence:
-            doubts = np.append(doubts, self.project.doubts[: evidence.draws])
-            wrong = np.append(wrong, evidence.mistakes(evidence.wrong))
-        return Calibration.of(doubts, wrong)
+            seen = ~evidence.lost[: evidence.draws]
+            doubts = np.append(doubts, self._doubts[: evidence.draws][seen])
+            wrong = np.append(wrong, evidence.mistakes(evidence.wrong)[seen])
+            # The more the model has learnt since an audit, the less that audit says about it.
+            then = self.spending.answers + seen.sum()
+            since = 0 if self.measuring else max(0, len(self.sheet.answers) - then)
+            weights = np.append(weights, np.full(seen.sum(), 0.5 ** (since / (20 + then / 4))))
+        return Calibration.of(doubts, wrong, weights)
 
     @cached_property
     def strategy(self) -> Strategy:
         assert self.target is not None
-        parts = self.project, self.sheet, self.fit, self.evidence, self.calibration
+        parts = self.spending, self.sheet, self.fit, self.evidence, self._doubts, self.calibration
         return Strategy(*parts, self.target)
 
     @cached_property
@@ -120,7 +128,9 @@ class Standing:
             measuring=self.measuring,
             commonest=commonest,
             commonest_share=share,
-            no_better_than_commonest=(self.bound if self.reached else estimate) <= share + 1,
+            no_better_than_commonest=no_better_than_commonest(
+                self.bound if self.reached else estimate, share
+            ),
         )
 
     def item(self, path: str, row: int, top: int = 0) -> Item:

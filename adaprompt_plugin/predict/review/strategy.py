@@ -10,11 +10,12 @@ from .answers import Sheet
 from .audit import Audit, Evidence
 from .learner import Fit
 from .planning import Calibration, Plan, best_plan, draws_left, weights_for
-from .project import Project
+from .project import Spending
 
 FIRST_LESSONS = 10  # Before so many answers, nothing shows whether the model's doubts are sound.
 FIRST_SHARE, LATER_SHARE, SURVEY_SHARE = 0.8, 0.5, 0.1  # What an audit takes of the risk left.
-SURVEY_AFTER, SURVEY_IF_LONGER = 200, 2000  # In answers: those given, and those still expected.
+SURVEY_AFTER = 200  # Answers. A survey also needs so many to be still expected.
+SURVEYED = 2000  # With fewer pictures left, the checked share is soon a useful bound by itself.
 
 
 class Strategy:
@@ -22,19 +23,21 @@ class Strategy:
 
     Args:
         evidence: That of the latest audit, if there has been one.
+        audit_doubts: What the model expected of that audit's labels.
     """
 
     def __init__(
         self,
-        project: Project,
+        spending: Spending,
         sheet: Sheet,
         fit: Fit,
         evidence: Evidence | None,
+        audit_doubts: np.ndarray,
         calibration: Calibration,
         target: float,
     ) -> None:
-        self.project, self.sheet, self.fit, self.evidence = project, sheet, fit, evidence
-        self.calibration = calibration
+        self.spending, self.sheet, self.fit, self.evidence = spending, sheet, fit, evidence
+        self.audit_doubts, self.calibration = audit_doubts, calibration
         files = len(sheet.pictures.of_file)
         # So many unanswered files may be wrong.
         self.allowed = math.floor(files * (100 - target) / 100 + 1e-9) - sheet.files(sheet.unsure)
@@ -54,7 +57,7 @@ class Strategy:
         assert evidence
         covered = evidence.placement.copies[self.sheet.unanswered].sum()
         allowed = self.allowed - (self.sheet.files(self.sheet.unanswered) - covered)
-        return draws_left(evidence, self.project.doubts, self.calibration, allowed)
+        return draws_left(evidence, self.audit_doubts, self.calibration, allowed)
 
     def gives_up(self) -> bool:
         """Whether teaching, and then a new audit, is clearly cheaper than going on."""
@@ -73,7 +76,7 @@ class Strategy:
         if not self.plan.lessons:
             plan, risk = self.plan, self._risk
         elif self._needs_survey():
-            plan, risk = Plan(0, 0), SURVEY_SHARE * self.project.risk_left
+            plan, risk = Plan(0, 0), SURVEY_SHARE * self.spending.risk_left
         else:
             return None
         fingerprints = [sheet.pictures.fingerprints[row] for row in rows]
@@ -82,14 +85,15 @@ class Strategy:
         audit = Audit(fingerprints, labels, sheet.pictures.copies[rows], weights, risk, plan.stake)
         # A second project with the same seed must not meet the order that has taught its model.
         occasion = int(digest([fingerprints, labels.tolist()]), 16)
-        audit = Audit.shuffled(audit, np.random.default_rng([seed, self.project.audits, occasion]))
+        audit = Audit.shuffled(audit, np.random.default_rng([seed, self.spending.audits, occasion]))
         return audit, self.fit.doubts[[sheet.pictures.rows[key] for key in audit.fingerprints]]
 
     def _needs_survey(self) -> bool:
         """A long review measures now and then, for a first bound and to test the forecasts."""
-        due = SURVEY_AFTER + 2 * self.project.answers_at_audit
-        return len(self.sheet.answers) >= due and self.plan.answers > SURVEY_IF_LONGER
+        due = SURVEY_AFTER + 2 * self.spending.answers
+        long = self.sheet.unanswered.sum() > SURVEYED and self.plan.answers > SURVEY_AFTER
+        return bool(long and len(self.sheet.answers) >= due)
 
     @property
     def _risk(self) -> float:
-        return (LATER_SHARE if self.project.audits else FIRST_SHARE) * self.project.risk_left
+        return (LATER_SHARE if self.spending.audits else FIRST_SHARE) * self.spending.risk_left

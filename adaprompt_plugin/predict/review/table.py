@@ -3,20 +3,34 @@
 import codecs
 import csv
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...utils.errors import UserError
-from ...utils.files import PathLike, check_format, digest, replacing, spreadsheet_text
+from ...utils.files import (
+    PathLike,
+    check_format,
+    digest,
+    file_digest,
+    replacing,
+    spreadsheet_text,
+    write_bytes,
+)
+from ...utils.log import warn
 from ..inputs.label_tables import has_columns
 from ..inputs.tables import read_columns
+from ..outputs.irreplaceable import refuse_replacing
 from .answers import CANNOT_TELL, Answer, Pictures, Sheet
 from .audit import Audit, Evidence, Placement, accuracy_bound
+from .quality import ClassBounds, class_bounds
 
-FILE, FORMAT = 'labels.csv', 1
+TABLE, FORMAT = 'labels.csv', 1
 COLUMNS = (
     *('path', 'sha256', 'label', 'answer', 'model_label'),
     *('frozen_label', 'draw', 'weight', 'copies', 'audit'),
@@ -31,6 +45,7 @@ class Verdict(NamedTuple):
     bound: float
     labels: dict[int, str | None]
     checked: set[int]
+    classes: list[ClassBounds]
 
 
 @dataclass
@@ -45,10 +60,12 @@ class ReviewTable:
         guesses = np.array([self.guesses.get(key, '') for key in pictures.fingerprints], object)
         evidence = Evidence(Placement(self.audit, pictures), sheet) if self.audit else None
         labels = enumerate(sheet.labels(guesses)[pictures.of_file])
+        names = sorted({*guesses, *sheet.named.values()} - {''})
         return Verdict(
             accuracy_bound(sheet, guesses, evidence),
             {position: label for position, label in labels if label != ''},
             set(np.flatnonzero(sheet.checked[pictures.of_file]).tolist()),
+            class_bounds(sheet, guesses, names, evidence),
         )
 
 
@@ -56,15 +73,30 @@ def is_review_table(path: PathLike) -> bool:
     return has_columns(path, dict(sha256=[], modellabel=[], frozenlabel=[]))
 
 
+def spare_edits(path: PathLike, written: Container[str]) -> None:
+    """Before a table is replaced, keep a copy of it unless its checksum is among those written."""
+    if not (path := Path(path)).is_file() or file_digest(path) in written:
+        return
+    if not is_review_table(path):
+        refuse_replacing({"The review's table": path})
+        return
+    beside = (path.with_stem(f'{path.stem}.edited{number}') for number in count(1))
+    free = next(place for place in beside if not os.path.lexists(place))
+    write_bytes(free, path.read_bytes())
+    warn(f'{path} was changed outside this review, which does not read it. It is kept as {free}.')
+
+
 def write_review_table(
     path: PathLike, paths: Sequence[str], sheet: Sheet, guesses: np.ndarray, audit: Audit | None
-) -> None:
+) -> str:
+    """Returns the checksum of the file."""
     with replacing(path) as file:
         # A file's name need not be valid Unicode.
         writer = csv.DictWriter(codecs.getwriter('utf-8')(file, 'backslashreplace'), COLUMNS)
         writer.writeheader()
         for row in _rows(paths, sheet, guesses, audit):
             writer.writerow({column: spreadsheet_text(str(cell)) for column, cell in row.items()})
+    return file_digest(path)
 
 
 def read_review_table(path: PathLike) -> ReviewTable | None:
