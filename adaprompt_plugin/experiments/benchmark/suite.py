@@ -14,7 +14,7 @@ import torch
 from ...config.checks import check_config
 from ...evaluation.table import text_table
 from ...utils.errors import require_count
-from . import peers, timing
+from . import peers, reviewing, timing
 from .photos import time_commands
 from .timing import Chunks, Stopwatch, in_new_process
 from .workload import BATCH, Workload, names_of
@@ -30,11 +30,13 @@ class Suite:
     rounds: int
     batches: int  # In each round.
     photo_count: int
+    reviewed_count: int
 
     def __post_init__(self) -> None:
         require_count('--rounds', self.rounds)
         require_count('--batches', self.batches)
         require_count('--photos', self.photo_count)
+        require_count('--reviewed', self.reviewed_count, least=reviewing.CLASSES)
         for method, count in product(self.methods, self.class_counts):
             names_of(count)
             check_config(Workload(self.backbone, method, count).config(1, ''))
@@ -61,6 +63,16 @@ class Suite:
             f'predict --fast on {self.photo_count:,} JPEGs of 12 megapixels: '
             f"{np.median(ours):,.0f} s against a plain script's {np.median(theirs):,.0f}, or "
             f'{_spread(theirs / ours, ".2f")} times as fast.'
+        )
+
+    def review(self) -> str:
+        times = in_new_process(reviewing.time_review, self.backbone, self.reviewed_count)
+        return (
+            f'A review of {self.reviewed_count:,} encoded images of {reviewing.CLASSES} classes '
+            f'has its first question after {times.opening:.1f} s, besides loading the model.\n'
+            f'Saving an answer and choosing the next question takes '
+            f'{_spread(1000 * np.array(times.turns), ",.0f")} ms, while fits of '
+            f'{_spread(np.array(times.fits), ".1f")} s run in the background.'
         )
 
     def amp(self) -> str:

@@ -45,6 +45,16 @@ def test_fast_stands_beside_a_peer_and_a_plain_script(adaprompt, tiny_clip, monk
     assert 'Our tower: ' in outcome.out and '2 JPEGs of 12 megapixels' in outcome.out
 
 
+@pytest.mark.slow
+def test_a_review_is_timed_on_cached_features(adaprompt, tiny_clip, monkeypatch):
+    monkeypatch.setattr(timing, 'PROCESSES', FORKS)
+    outcome = adaprompt('benchmark', '--backbone', tiny_clip, '--only', 'review', '--reviewed', 400)
+
+    assert outcome.status == 0, outcome.err
+    assert 'A review of 400 encoded images of 100 classes' in outcome.out
+    assert re.search(f'fits of {RATIO} s', outcome.out)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason='the benchmark would time the GPU')
 @pytest.mark.parametrize('capable', [True, False])
 def test_amp_is_set_against_both_precisions_or_not_timed(
