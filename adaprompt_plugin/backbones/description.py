@@ -28,14 +28,17 @@ def package_of(thing: Any) -> str:
     return str(getattr(thing, '__module__', '')).partition('.')[0]
 
 
-def describe(tower: nn.Module, tensors: bool = True) -> str:
-    """A digest of every layer's type, settings and tensors, as they are now."""
+def describe(tower: nn.Module, tensors: bool = True, but: str | None = None) -> str:
+    """A digest of every layer's type, settings and tensors, as they are now.
+
+    The tensors of the layer whose path is `but` are left out.
+    """
     layers = {}
     for path, layer in tower.named_modules(remove_duplicate=False):
         require_stock_code(layer)
         # Children are visited separately, and state dict hooks do not affect a forward pass.
         own = {k: v for k, v in vars(layer).items() if k != '_modules' and 'state_dict' not in k}
-        layers[path] = [type(layer).__qualname__, _plain(own, tensors)]
+        layers[path] = [type(layer).__qualname__, _plain(own, tensors and path != but)]
     return digest(list(layers.items()))
 
 

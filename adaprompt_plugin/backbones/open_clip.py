@@ -18,9 +18,11 @@ from ..registry import MODELS
 from ..utils.errors import UserError
 from .base import Backbone
 from .blocks import first_outputs, has_hooks, is_standard, outputs, projected
-from .fast.towers import FastTower, on_quick_layers
+from .fast.towers import FastTower
+from .fast.vits import open_clip_towers, timm_towers
 from .loading.weights import Weights
 from .split import Split, cut
+from .timm_vit import is_timm_vit
 
 
 @MODELS.register_module()
@@ -69,8 +71,11 @@ class OpenCLIP(Backbone):
         tower = self.clip.visual
         ours = getattr(self.encode, '__func__', None) is OpenCLIP.encode
         plain = ours and type(self.clip) in (CLIP, CustomTextCLIP)
-        if plain and reads_class_token(tower) and self.device.type == 'cpu':
-            yield from on_quick_layers(tower, self.may_merge_tokens)
+        if plain and self.device.type == 'cpu':
+            if reads_class_token(tower):
+                yield from open_clip_towers(tower, self.may_merge_tokens)
+            elif is_timm_vit(tower):
+                yield from timm_towers(tower, self.may_merge_tokens)
         yield from super().fast_towers()
 
     def split(self, blocks: int) -> Split:
@@ -93,8 +98,12 @@ class OpenCLIP(Backbone):
 
     def _is_thread_safe(self) -> bool:
         """The tower is thread-safe if it runs no code of a user's."""
-        plain = type(self) is OpenCLIP and self._uses_shortcut()
-        return plain and all(map(is_standard, self.clip.visual.transformer.resblocks))
+        tower = self.clip.visual
+        if type(self) is not OpenCLIP or type(self.clip) not in (CLIP, CustomTextCLIP):
+            return False
+        if _has_shortcut(tower):
+            return all(map(is_standard, tower.transformer.resblocks))
+        return is_timm_vit(tower) and not has_hooks(tower.modules())
 
 
 def reads_class_token(tower: Any) -> bool:

@@ -11,15 +11,17 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from open_clip.timm_model import TimmModel
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from small import TEXT, VISION, pictures, write_clip
+from timm.models import VisionTransformer
 from torchvision.transforms.functional import pil_to_tensor
 
 from adaprompt_plugin import AdaPromptInferencer
 from adaprompt_plugin.backbones import Backbone, OpenCLIP
 from adaprompt_plugin.backbones.fast.int8 import Int8Linear, cpu_has_int8, quantise
-from adaprompt_plugin.backbones.fast.merging import merge
+from adaprompt_plugin.backbones.fast.merging import merge_by_class_token, merge_by_keys
 from adaprompt_plugin.backbones.text.sampled_gradient import draw
 from adaprompt_plugin.datasets.wordnet import class_names
 from adaprompt_plugin.images.decoding import read_image
@@ -110,18 +112,32 @@ def test_an_int8_layer_survives_outlying_tokens_and_the_largest_products(floor, 
     torch.testing.assert_close(ours[:, 0], exact[:, 0], atol=1e-4, rtol=1e-5)
 
 
+def test_an_int8_layer_adds_no_error_for_activations_that_are_zero():
+    weight = 1 + torch.randn(40, 1024, generator=torch.Generator().manual_seed(0))
+    x = torch.zeros(1, 50, 1024)
+    x[..., 0] = torch.linspace(0, 200, 50)
+    layer = Int8Linear(weight, torch.zeros(40), *quantise(weight), -0.17, class_token=False)
+    exact = F.linear(x, weight)
+    assert ((layer(x) - exact).norm(dim=-1) <= 0.03 * exact.norm(dim=-1) + 1e-3).all()
+
+
+@pytest.mark.parametrize('merge', [merge_by_class_token, merge_by_keys])
 @settings(max_examples=25)
 @given(st.integers(0, 999), st.integers(1, 30), st.integers(2, 30))
-def test_merging_keeps_the_class_token_and_counts_every_patch(seed, different, count):
+def test_merging_keeps_the_class_token_and_counts_every_patch(merge, seed, different, count):
     generator = torch.Generator().manual_seed(seed)
     kinds = torch.randint(different, (31,), generator=generator)
     x = torch.randn(2, different, 16, generator=generator)[:, kinds]
     sizes = F.pad(torch.randint(1, 4, (2, 30), generator=generator), (1, 0), value=1).float()
-    merged, totals = merge(x, sizes, torch.rand(2, 31, generator=generator), count)
+    merged, totals = merge(
+        x, sizes, torch.randn(2, 1, 31, 16, generator=generator), x[:, None], count
+    )
 
-    assert merged.shape == (2, count, 16) and merged.isfinite().all() and totals.min() == 1
+    assert merged.shape == (2, count, 16) and merged.isfinite().all() and totals.min() >= 1
     assert torch.equal(totals.sum(dim=1), sizes.sum(dim=1))
-    torch.testing.assert_close(merged[:, 0], x[:, 0])
+    if merge is merge_by_class_token:
+        assert (totals[:, 0] == 1).all()
+        torch.testing.assert_close(merged[:, 0], x[:, 0])
     if count > different:  # There is room for each kind, so only copies are merged.
         sums = [(n[..., None] * tokens).sum(dim=1) for n, tokens in ((totals, merged), (sizes, x))]
         torch.testing.assert_close(*sums, atol=1e-4, rtol=1e-4)
@@ -132,7 +148,8 @@ def test_the_tokens_that_the_class_token_heeds_stay_apart(heeded):
     x = torch.tensor([[1.0, 1, 1], [1, 0, 0.1], [1, 0, -0.1], [0, 1, 0.1], [0, 1, -0.1]])
     attention = torch.tensor([[0.1, 0.01, 0.02, 0.03, 0.04]])
     attention[0, heeded] += 0.4
-    (merged,), _ = merge(x[None], torch.ones(1, 5), attention, 4)
+    query, key = torch.ones(1, 1, 5, 1), attention.log().view(1, 1, 5, 1)
+    (merged,), _ = merge_by_class_token(x[None], torch.ones(1, 5), query, key, 4)
     assert (torch.cdist(x, merged).amin(dim=1) < 1e-3).nonzero()[:, 0].tolist() == [0, *heeded]
 
 
@@ -146,8 +163,76 @@ def test_a_merged_token_counts_for_all_its_patches(tmp_path):
     assert (merging - whole).norm() < 0.005 * whole.norm()
 
 
+@pytest.fixture(scope='module')
+def wide_features(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp('timm'), embed_dim=256)
+
+
+def with_timm_vit(name, global_pool='map', class_token=False, **options):
+    loaded, sizes = OpenCLIP(name), dict(img_size=32, patch_size=2, embed_dim=256, num_heads=4)
+    torch.manual_seed(0)
+    tower = TimmModel('test_vit', 256, pool='', proj='none')
+    tower.trunk = VisionTransformer(
+        **sizes, depth=4, num_classes=0, global_pool=global_pool, class_token=class_token, **options
+    )
+    loaded.clip.visual = tower.eval().requires_grad_(False)
+    loaded.set_fast(True, may_merge_tokens=True)
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ('options', 'tower'),
+    [
+        ({}, INT8 + MERGED),
+        (dict(act_layer='gelu_tanh', init_values=0.5), INT8 + MERGED),
+        (dict(global_pool='avg'), INT8),
+        (dict(class_token=True, reg_tokens=2), INT8),
+        (dict(global_pool='token', class_token=True, pre_norm=True, act_layer='quick_gelu'), INT8),
+        (dict(qk_norm=True), 'the plain tower'),
+        (dict(qkv_bias=False), 'the plain tower'),
+        (dict(act_layer='silu'), 'the plain tower'),
+    ],
+)
+def test_timms_vit_is_near_its_plain_features_in_any_batch(wide_features, options, tower):
+    backbone, pixels = with_timm_vit(wide_features, **options), PIXELS[:3]
+    features = backbone.features(pixels)
+    plain = F.normalize(backbone.clip.encode_image(backbone.normalize(pixels)))
+
+    assert backbone.speed_settings == dict(fast=tower)
+    assert (features * plain).sum(dim=-1).min() > 0.995
+    alone = copy.deepcopy(backbone).features(pixels[1:2])
+    torch.testing.assert_close(alone, features[1:2], atol=1e-5, rtol=0)
+
+
+def test_attention_pooling_counts_a_merged_token_for_all_its_patches(wide_features):
+    backbone = with_timm_vit(wide_features)
+    backbone.clip.visual.trunk.pos_embed.zero_()
+    images = torch.ones(1, 3, 32, 32)
+    images[..., :2, :6] = -1
+    merging, whole = (tower(images) for tower in backbone.fast_towers())
+    assert (merging - whole).norm() < 0.005 * whole.norm()
+
+
+def test_amx_runs_timms_vit(on_amx, wide_features):
+    features = (backbone := with_timm_vit(wide_features)).features(PIXELS[:3])
+    assert backbone.speed_settings == dict(fast=AMX + MERGED)
+    backbone.set_fast(False)
+    assert (features * backbone.features(PIXELS[:3])).sum(dim=-1).min() > 0.99
+
+
+def test_an_unmasked_text_tower_runs_even_a_few_texts_in_int8_and_caches_them_apart(tmp_path):
+    text_cfg = dict(TEXT, width=256, no_causal_mask=True, pool_type='last')
+    name = write_clip(tmp_path, custom_text=True, text_cfg=text_cfg)
+    options = dict(classes=['cat', 'dog'], backbone=name, device='cpu')
+    plain, quick = (
+        AdaPromptInferencer('zeroshot', fast=on, **options).model.prompts.untouched
+        for on in (False, True)
+    )
+    assert 1e-4 < (quick - plain).norm(dim=-1).max() < 0.05
+
+
 def test_if_merging_strays_the_tower_keeps_its_tokens(wide_clip, monkeypatch, warned):
-    monkeypatch.setattr('adaprompt_plugin.backbones.fast.towers.LEAST_MERGED_COSINE', 1)
+    monkeypatch.setattr('adaprompt_plugin.backbones.fast.vits.LEAST_MERGED_COSINE', 1)
     (backbone := fast(wide_clip))(PIXELS)
     assert backbone.speed_settings == dict(fast=INT8)
     assert any(f'{MERGED}", since its features differ' in line for line in warned)
@@ -324,9 +409,9 @@ def test_many_texts_get_an_estimate_of_their_gradient(tmp_path, width, error):
     backbone = write_clip(tmp_path, text_cfg=dict(TEXT, width=width))
     classes = [f'{name} {i}' for i, name in enumerate(class_names('imagenet', 'lemma')[:200])]
     features = F.normalize(torch.randn(8, 32, generator=torch.Generator().manual_seed(0)))
-    results = []
+    results, options = [], dict(classes=classes, backbone=backbone)
     for on in (False, True):
-        prompts = AdaPromptInferencer(classes=classes, backbone=backbone, fast=on).model.prompts
+        prompts = AdaPromptInferencer('adaprompt', fast=on, **options).model.prompts
         logits = 100 * features.to(prompts.context) @ (text := prompts()).mT
         loss = -logits.log_softmax(dim=-1)[..., 0].sum()
         results.append((text.detach(), torch.autograd.grad(loss, prompts.context)[0].flatten()))

@@ -18,6 +18,7 @@ from small import DIM, TEXT, VISION, write_clip
 from adaprompt_plugin import UserError
 from adaprompt_plugin.backbones import OpenCLIP
 from adaprompt_plugin.backbones.loading import checkpoints
+from adaprompt_plugin.config.loading import choose_backbone, load_config
 
 WEIGHTS, CONFIG = 'open_clip_model.safetensors', 'open_clip_config.json'
 SMALL = dict(embed_dim=DIM, vision_cfg=VISION, text_cfg=TEXT)
@@ -56,14 +57,10 @@ def publish(offline_hub, weights):
         (snapshot / WEIGHTS).symlink_to('../../blobs/0123')
         model_cfg = dict(SMALL, quick_gelu=bool(cfg.get('quick_gelu')))
         if 'SigLIP' in name:
-            pytest.importorskip('transformers')
             model_cfg['text_cfg'] = dict(TEXT, hf_tokenizer_name=repository)
             open_clip.factory._MODEL_CONFIGS[name] = model_cfg
             if tokenizer:
                 write_piece_tokenizer(snapshot)
-                absent = root / '.no_exist' / snapshot.name  # As a run with a network notes it.
-                absent.mkdir(parents=True)
-                (absent / 'config.json').touch()
         preprocess_cfg = {key: cfg[key] for key in PREPROCESS_KEYS}
         config = dict(model_cfg=model_cfg, preprocess_cfg=preprocess_cfg)
         (snapshot / CONFIG).write_text(json.dumps(config))
@@ -222,6 +219,21 @@ def test_a_folder_of_several_checkpoints_is_refused_until_one_is_chosen(weights,
     assert torch.equal(OpenCLIP(name).clip.visual.proj, weights['visual.proj'])
 
 
+@pytest.mark.parametrize(
+    ('config', 'name', 'tag'),
+    [
+        ('openai', 'ViT-B-16-SigLIP2', 'webli'),
+        ('webli', 'ViT-B/32', 'openai'),
+        ('laion2b_s34b_b88k', 'ViT-B-16', 'laion2b_s34b_b88k'),
+    ],
+)
+def test_a_name_alone_gets_its_own_usual_tag(config, name, tag):
+    cfg = load_config('zeroshot_cifar10c')
+    cfg.model.backbone.pretrained = config
+    choose_backbone(cfg, name, None)
+    assert cfg.model.backbone.pretrained == tag
+
+
 def test_a_missing_tokenizer_is_named_and_the_weights_are_not_blamed(publish):
     publish('ViT-B-16-SigLIP', 'webli', tokenizer=False)
     advice = 'load the tokenizer.*HF_HUB_OFFLINE.*models--timm--ViT-B-16-SigLIP'
@@ -230,7 +242,6 @@ def test_a_missing_tokenizer_is_named_and_the_weights_are_not_blamed(publish):
 
 
 def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path):
-    pytest.importorskip('transformers')
     name = write_clip(tmp_path, text_cfg=dict(TEXT, hf_tokenizer_name='some/model'))
     (tmp_path / 'config.json').write_text('{"model_type": "bert"}')
     with pytest.raises(UserError, match='Put the tokenizer files of some/model'):

@@ -37,7 +37,7 @@ class Int8Linear:
     """An int8 linear layer for inputs (batch, tokens, width).
 
     Each token has its own quantisation step, so no calibration is needed and an outlier token
-    affects no other. The first token stays in float, since a ViT's feature is read from it.
+    affects no other. A class token stays in float, since a ViT's feature is read from it.
     """
 
     weight: Tensor
@@ -47,22 +47,31 @@ class Int8Linear:
     floor: float | None = None  # A lower bound of the inputs, which saves the sign bit.
     scale: float = 1  # This scales the output.
     input_scale: float = 1
+    class_token: bool = True  # Whether each row starts with one.
 
     @cached_property
     def _weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         steps = self.scale * self.input_scale * self.steps
-        offset = self.scale * self.bias + (self.floor or 0) * steps * self.integers.sum(dim=1)
+        sums = steps * self.integers.sum(dim=1)
         zeros = torch.zeros(len(steps), dtype=torch.long)
-        return torch.ops.onednn.qlinear_prepack(self.integers, None), steps, zeros, offset
+        return torch.ops.onednn.qlinear_prepack(self.integers, None), steps, zeros, sums
 
     def __call__(self, x: Tensor) -> Tensor:
-        *weights, offset = self._weights
-        levels, step, zero = self._levels(x)
-        y = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, zero, *weights, None, 1.0, 0, torch.float32, 'none', [], ''
-        )
-        torch.addcmul(offset, y, step, out=y)
-        y[:, 0] = self.scale * self._in_float(self.input_scale * x[:, 0])
+        *weights, sums = self._weights
+        top = x.amax(dim=-1, keepdim=True)
+        if self.floor is None:
+            step = torch.maximum(top, -x.amin(dim=-1, keepdim=True)) / 127 + TINY
+            y = _product(_levels(x, step, 128), 128, weights)
+        else:
+            # Zero must be a level. Most activations of a late block are zero, and they would all
+            # round the same way.
+            step = (top.clamp(min=0) - self.floor) / 254
+            zeros = (-self.floor / step).ceil_()
+            y = _product(_levels(x, step, 0).add_(zeros.byte()), 0, weights)
+            y.addcmul_(zeros, sums, value=-1)
+        torch.addcmul(self.scale * self.bias, y, step, out=y)
+        if self.class_token:
+            y[:, 0] = self.scale * self._in_float(self.input_scale * x[:, 0])
         return y
 
     def _in_float(self, x: Tensor) -> Tensor:
@@ -70,16 +79,17 @@ class Int8Linear:
         parts = F.pad(x, (0, 0, 0, -len(x) % ROWS)).split(ROWS)
         return torch.cat([(self.weight @ part.T).T for part in parts])[: len(x)] + self.bias
 
-    def _levels(self, x: Tensor) -> tuple[Tensor, Tensor, int]:
-        """Quantise `x`. Return the bytes, each token's step, and the zero point."""
-        top = x.amax(dim=-1, keepdim=True)
-        if self.floor is None:
-            step, zero = torch.maximum(top, -x.amin(dim=-1, keepdim=True)) / 127 + TINY, 128
-        else:
-            step, zero, x = (top - self.floor) / 255 + TINY, 0, x - self.floor
-        shift = x.new_full(x.shape[-1:], ROUNDER + zero)
-        rounded = torch.addcmul(shift, x, step.reciprocal(), out=None if zero else x)
-        return rounded.view(torch.int32).to(torch.uint8), step, zero
-
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != '_weights'}
+
+
+def _levels(x: Tensor, step: Tensor, zero: int) -> Tensor:
+    """The bytes of `x / step + zero`, rounded. Negative values wrap around."""
+    shift = x.new_full(x.shape[-1:], ROUNDER + zero)
+    return torch.addcmul(shift, x, step.reciprocal()).view(torch.int32).to(torch.uint8)
+
+
+def _product(levels: Tensor, zero: int, weights: list[Tensor]) -> Tensor:
+    return torch.ops.onednn.qlinear_pointwise(
+        levels, 1.0, zero, *weights, None, 1.0, 0, torch.float32, 'none', [], ''
+    )

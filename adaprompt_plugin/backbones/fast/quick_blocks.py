@@ -1,6 +1,6 @@
 """open_clip's transformer block on the quickest layers that a processor has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchvision.transforms import Compose
 
 from ...utils.errors import first_line
-from ..blocks import QUICK_GELU_SLOPE, Block, is_standard
+from ..blocks import QUICK_GELU_SLOPE, Block
 from .amx import Bfloat16Linear, cpu_has_amx
 from .int8 import Int8Linear, cpu_has_int8, quantise
 
@@ -22,14 +22,14 @@ LEAST_WIDTH = 256  # In a narrower tower, converting the numbers takes longer th
 Quantised = dict[str, tuple[Tensor, Tensor]]  # By the name of the layer.
 
 
-def quick_types(transformer: Any) -> list[torch.dtype]:
-    """The low-precision types that the blocks can use on this processor, fastest first."""
-    plain = all(
-        is_standard(block) and type(block.mlp.gelu) in (QuickGELU, nn.GELU)
-        for block in transformer.resblocks
+def quick_types(blocks: Sequence[Any]) -> list[torch.dtype]:
+    """The low-precision types that standard blocks can use on this processor, fastest first."""
+    suited = all(
+        type(block.mlp.gelu) in (QuickGELU, nn.GELU) and block.mlp.c_fc.in_features >= LEAST_WIDTH
+        for block in blocks
     )
     has = {torch.bfloat16: cpu_has_amx(), torch.int8: cpu_has_int8()}
-    return [dtype for dtype in has if has[dtype] and plain and transformer.width >= LEAST_WIDTH]
+    return [dtype for dtype in has if has[dtype] and suited]
 
 
 def mismatch(encode: Callable[[], Tensor], wanted: Tensor, least_cosine: float) -> str | None:
@@ -42,13 +42,14 @@ def mismatch(encode: Callable[[], Tensor], wanted: Tensor, least_cosine: float) 
 
 
 def quantise_block(block: Any) -> Quantised:
-    return {name: quantise(weight) for name, (weight, _) in _linear_layers(block).items()}
+    return {name: quantise(weight) for name, (weight, _) in linear_layers(block).items()}
 
 
-def in_int8(block: Any, quantised: Quantised | None = None) -> Block:
+def in_int8(block: Any, quantised: Quantised | None = None, class_token: bool = True) -> Block:
     quantised = quantised or quantise_block(block)
     out, c_fc, c_proj, qkv = (
-        Int8Linear(*layer, *quantised[name]) for name, layer in _linear_layers(block).items()
+        Int8Linear(*layer, *quantised[name], class_token=class_token)
+        for name, layer in linear_layers(block).items()
     )
     activation, c_proj.floor = block.mlp.gelu, LEAST_GELU
     if type(activation) is QuickGELU:
@@ -58,7 +59,7 @@ def in_int8(block: Any, quantised: Quantised | None = None) -> Block:
 
 
 def in_bfloat16(block: Any) -> Block:
-    out, c_fc, c_proj, qkv = starmap(Bfloat16Linear, _linear_layers(block).values())
+    out, c_fc, c_proj, qkv = starmap(Bfloat16Linear, linear_layers(block).values())
     c_fc.activation = 'gelu'
     if type(block.mlp.gelu) is QuickGELU:
         c_fc.scale, c_proj.input_scale = QUICK_GELU_SLOPE, 1 / QUICK_GELU_SLOPE
@@ -66,7 +67,7 @@ def in_bfloat16(block: Any) -> Block:
     return Block(block, qkv, out, Compose([c_fc, c_proj]))
 
 
-def _linear_layers(block: Any) -> dict[str, tuple[Tensor, Tensor]]:
+def linear_layers(block: Any) -> dict[str, tuple[Tensor, Tensor]]:
     modules = dict(out=block.attn.out_proj, c_fc=block.mlp.c_fc, c_proj=block.mlp.c_proj)
     layers = {name: (module.weight, module.bias) for name, module in modules.items()}
     return dict(layers, qkv=(block.attn.in_proj_weight, block.attn.in_proj_bias))

@@ -1,5 +1,6 @@
 """The features of some texts, as a function of the context that replaces some of their tokens."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..blocks import Block, Encoder, attend, is_standard
+from ..blocks import Block, Encoder, attend, first_outputs, is_standard
+from .cache import through_cache
 from .packing import FIXED, Tree, pack, take
 from .sampled_gradient import SAMPLE, SampledGradient
 
@@ -30,18 +32,21 @@ class TextEncoder:
 
     def __call__(self, context: Tensor) -> Tensor:
         """Under `--fast`, many texts go through quick layers, and their gradient is sampled."""
-        if not self.text.fast or len(self.tokens) <= 2 * SAMPLE or self.text.tuned:
+        if self.text.tuned:
             return self.encode(context)
-        low_precision = self._packed and self.device.type == 'cpu' and not self.text.bfloat16
-        encode = partial(
-            self.encode, blocks=self.text.low_precision_blocks if low_precision else None
-        )
+        if self.text.unmasked and not (context.requires_grad and torch.is_grad_enabled()):
+            return self._without_gradient(context)
+        if not self.text.fast or len(self.tokens) <= 2 * SAMPLE:
+            return self.encode(context)
+        encode = partial(self.encode, blocks=self._quick_blocks())
         return SampledGradient.apply(context, encode, self._encoder_of)
 
     def encode(self, context: Tensor, blocks: list[Block] | None = None) -> Tensor:
-        if not self._packed:
-            return self._join(self._open_clip_pieces(), context)
         tower = self.text.tower
+        if self.text.unmasked:
+            return self._join(self._pieces(partial(_unmasked_pass, tower, blocks)), context)
+        if not self._packed:
+            return self._join(self._pieces(partial(_open_clip_pass, self.text)), context)
         pieces: Pieces = [(partial(_tree_pass, tower, blocks, t), t.weight) for t in self.trees]
         return self._join(pieces, context)[self.order]
 
@@ -49,14 +54,38 @@ class TextEncoder:
     def _packed(self) -> bool:
         return self.text.packable and not self.text.watched  # A hook may be added at any time.
 
-    def _encoder_of(self, rows: Tensor) -> Encoder:
+    def _quick_blocks(self) -> list[Block] | None:
+        ours = self._packed or self.text.unmasked
+        wanted = self.text.fast and self.device.type == 'cpu' and not self.text.bfloat16
+        return self.text.low_precision_blocks if ours and wanted else None
+
+    def _without_gradient(self, context: Tensor) -> Tensor:
+        """An unmasked tower is so costly that a few texts repay quick layers and the disk cache."""
+        text, tuned = self.text, self.slots != FIXED
+
+        def embed(tokens: Tensor) -> Tensor:
+            return text.embedding(tokens.to(self.device))
+
+        fixed = torch.equal(embed(self.tokens[tuned]), context[self.slots[tuned]])
+        if not (text.stores_features and fixed and (encoder := text.description())):
+            return self.encode(context, self._quick_blocks())
+        # The embeddings stand for a text, since a checksum of their whole table would be slow.
+        inputs = (embed(tokens).cpu().numpy().tobytes() for tokens in self.tokens)
+        return through_cache(
+            encoder,
+            text.dim,
+            inputs,
+            lambda rows: self._encoder_of(rows)(context, self._quick_blocks()),
+        ).to(self.device)
+
+    def _encoder_of(self, rows: Tensor | list[int]) -> Callable[..., Tensor]:
         return TextEncoder(self.text, self.tokens[rows], self.slots[rows], self.max_tokens).encode
 
-    def _open_clip_pieces(self) -> Pieces:
+    def _pieces(self, run: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Pieces:
         length = None if self.text.watched else self.text.needed_length(self.tokens)
         texts = torch.stack([self.tokens, self.slots])[..., :length].to(self.device)
         parts = texts.split(max(1, self.size // texts.shape[-1]), dim=1)
-        return [(partial(_open_clip_pass, self.text, *part), part[0].numel()) for part in parts]
+        return [(partial(run, *part), part[0].numel()) for part in parts]
 
     def _join(self, pieces: Pieces, context: Tensor) -> Tensor:
         features = []
@@ -91,6 +120,21 @@ def _tree_pass(tower: Any, blocks: list[Block] | None, tree: Tree, context: Tens
         for module in modules:
             x = module(x, attn_mask=mask)
         x = take(tree.at_nodes(x), tree.ends)
+    return _projected(tower, x)
+
+
+def _unmasked_pass(
+    tower: Any, blocks: list[Block] | None, tokens: Tensor, slots: Tensor, context: Tensor
+) -> Tensor:
+    x = _substitute(tower.token_embedding(tokens), slots, context) + tower.positional_embedding
+    # Without a mask, the order does not matter. We put the pooled token first, as in a ViT.
+    x, modules = x.roll(1, dims=1), tower.transformer.resblocks
+    for block in (blocks or list(map(Block.in_float, modules)))[:-1]:
+        x = block(x)
+    return _projected(tower, first_outputs(modules[-1:], x))
+
+
+def _projected(tower: Any, x: Tensor) -> Tensor:
     x, projection = tower.ln_final(x), tower.text_projection
     if projection is None:
         return x

@@ -1,20 +1,24 @@
 """One interface to every kind of open_clip text tower and its tokenizer."""
 
 import os
+import threading
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import open_clip
 import torch
 from open_clip.hf_model import ClsPooler, HFTextEncoder, MeanPooler
-from open_clip.model import CLIP
+from open_clip.model import CLIP, CustomTextCLIP
 from open_clip.transformer import TextTransformer
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
 from ...utils.log import warn
-from ..blocks import Block, Encoder, has_hooks, norm_parameters
+from ..blocks import Block, Encoder, has_hooks, is_standard, norm_parameters
+from ..description import Indescribable, describe
 from ..fast.quick_blocks import in_bfloat16, in_int8, mismatch, quick_types
+from ..fast.towers import REVISION
 from .encoding import TextEncoder
 from .packing import FIXED
 
@@ -22,6 +26,8 @@ CHECKED_TEXTS = 'a photo of a dog.', 'a blurry sketch of a fire truck.', 'an ima
 LEAST_TEXT_COSINE = 0.995
 SPECIAL_TOKENS = 4  # The most that a tokenizer adds: a start, an end, a language and a space.
 MASKED_ENCODERS = ('bert', 'roberta', 'xlm-roberta')
+# Backbones may share a tokenizer, and that of transformers keeps a call's length as its state.
+_TOKENIZING = threading.Lock()
 
 
 class TextTower:
@@ -33,6 +39,7 @@ class TextTower:
         self.tower = getattr(clip, 'text', clip)
         self.bfloat16 = False
         self.fast = False
+        self.stores_features = False  # Whether an unmasked tower keeps fixed texts on disk.
 
     @property
     def embedding(self) -> nn.Module | None:
@@ -72,6 +79,31 @@ class TextTower:
         at_end = self._pool_type in ('argmax', 'eos')
         return standard and self._causal and at_end and not appends_token
 
+    @property
+    def unmasked(self) -> bool:
+        """Whether it is a plain tower like SigLIP's, whose last token reads all, padding too."""
+        tower = self.tower
+        return (
+            (type(self.clip), type(tower)) == (CustomTextCLIP, TextTransformer)
+            and self._pool_type == 'last'
+            and not (self._causal or tower.use_pad_mask or tower.cls_emb is not None)
+            and all(map(is_standard, tower.transformer.resblocks))
+            and not self.watched
+        )
+
+    @property
+    def dim(self) -> int:
+        return self.tower.output_dim
+
+    def description(self) -> list[Any] | None:
+        """What an unmasked tower's features depend on, besides the embeddings of the tokens."""
+        quick = self.fast and [REVISION, str(quick_types(self.tower.transformer.resblocks))]
+        numerics = [self.clip.logit_scale.device.type, self.bfloat16, quick, open_clip.__version__]
+        try:
+            return [describe(self.tower, but='token_embedding'), numerics]
+        except Indescribable:
+            return None
+
     def require_tunable(self) -> None:
         if self.embedding is None:
             reason = 'it has no token embeddings'
@@ -84,8 +116,9 @@ class TextTower:
             f'be tuned: {reason}. Choose another backbone, or a method with fixed prompts.'
         )
 
-    def tokenize(self, texts: Sequence[str]) -> Tensor:
-        return self.tokenizer(list(texts))
+    def tokenize(self, texts: Sequence[str], **options: int) -> Tensor:
+        with _TOKENIZING:
+            return self.tokenizer(list(texts), **options)
 
     def overflows(self, texts: Sequence[str]) -> Tensor:
         """Which texts the tokenizer would cut."""
@@ -95,7 +128,7 @@ class TextTower:
         cut = torch.zeros(len(texts), dtype=torch.bool)
         if rows:
             # With room for one more token, an appended word changes only the texts that fit.
-            roomier = partial(self.tokenizer, context_length=self.tokenizer.context_length + 1)
+            roomier = partial(self.tokenize, context_length=self.tokenizer.context_length + 1)
             alone, followed = (roomier([texts[row] + end for row in rows]) for end in ('', ' x'))
             cut[rows] = (alone == followed).all(dim=1)
         return cut
@@ -124,10 +157,11 @@ class TextTower:
     @cached_property
     def low_precision_blocks(self) -> list[Block] | None:
         """The blocks in int8 or bfloat16, or None if they fail our check on a few plain texts."""
-        if not (types := quick_types(self.tower.transformer)):
+        modules = self.tower.transformer.resblocks
+        if not all(map(is_standard, modules)) or not (types := quick_types(modules)):
             return None
         make: Any = in_int8 if types[0] is torch.int8 else in_bfloat16
-        blocks = list(map(make, self.tower.transformer.resblocks))
+        blocks = list(map(make, modules))
         tokens = self.tokenize(CHECKED_TEXTS)
         encoder = TextEncoder(self, tokens, torch.full_like(tokens, FIXED), tokens.numel())
         encode = partial(encoder.encode, self.locate('')[1])
