@@ -93,7 +93,7 @@ def test_a_class_that_the_model_cannot_take_is_refused_before_it_is_saved(infere
     with pytest.raises(UserError, match='too long'):
         review.answer({review.paths[0]: 'very ' * 100})
     with pytest.raises(UserError, match='too long'):
-        review.add_class('very ' * 100)
+        review.check_class('very ' * 100)
     assert review.classes == CLASSES and not review.answers()
 
 

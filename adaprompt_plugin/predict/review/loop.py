@@ -156,14 +156,11 @@ class ReviewLoop:
         with self._fitter.now():
             return bool(self._project.history.undone)
 
-    def add_class(self, name: str) -> str:
-        """Returns the name as it is kept, which may be that of a class that is there already."""
-        with self._fitter.changing() as now:
-            name = (names := ClassNames(now.classes)).typed(name)
-            self._learner.check(names.names)
-            if name not in (*self._learner.classes, *self._project.added_classes):
-                self._project.record('class', name)
-            return name
+    def check_class(self, name: str) -> str:
+        """The class that an answer with this name would have. Only an answer adds a new one."""
+        name = (names := ClassNames(self.classes)).typed(name)
+        self._learner.check(names.names)
+        return name
 
     def answers(self) -> dict[str, Answer]:
         """The answer for each image that has one, the oldest first."""

@@ -1,7 +1,7 @@
 """The classes of a review, to which an answer can add one."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ...utils.errors import UserError
 from ...utils.text_files import visible
@@ -36,6 +36,3 @@ class ClassNames:
         if any(unicodedata.category(letter) in ('Cc', 'Cs') for letter in tidy):
             raise UserError(f'{name!r:.80} has characters that cannot be shown. Remove them.')
         return self.kept(tidy)
-
-    def spellings(self, names: Iterable[str]) -> dict[str, str]:
-        return {name: self.kept(name) for name in names}

@@ -46,7 +46,7 @@ class Project:
 
     def __init__(self, folder: PathLike | None) -> None:
         self.folder = None if folder is None else Path(folder).absolute()
-        self.history, self.added_classes = History(), list[str]()
+        self.history = History()
         self.audit: Audit | None = None  # The latest one.
         self.doubts = np.empty(0)  # What the model expected of that audit's labels.
         self.frozen = False  # Whether that audit is still going on.
@@ -134,8 +134,6 @@ class Project:
                 self.tables.add(value)
             case 'classes':
                 self.given_classes = value
-            case 'class':
-                self.added_classes.append(value)
             case 'audit':
                 labels = np.array(value['labels'], object)
                 copies, weights = np.array(value['copies']), np.array(value['weights'])

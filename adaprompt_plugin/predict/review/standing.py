@@ -43,7 +43,7 @@ class Standing:
         # A review may resume with its classes spelt in another way.
         answers, names = project.history.answers, ClassNames(given)
         named = sorted(answer for answer in set(answers.values()) if isinstance(answer, str))
-        spelt: Mapping[Any, str] = names.spellings([*project.added_classes, *named])
+        spelt: Mapping[Any, str] = {name: names.kept(name) for name in named}
         self.sheet = Sheet(pictures, {key: spelt.get(old, old) for key, old in answers.items()})
         self.version, self.classes = project.version, names.names
         self.evidence = Evidence(placement, self.sheet) if placement else None

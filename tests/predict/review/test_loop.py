@@ -39,7 +39,7 @@ def test_each_kind_of_answer_shows_in_the_labels(folder):
     assert [labels[path] for path in (first, *folder.paths[-2:])] == [None] * 3
     assert (labels[second], labels[fourth]) == ('Red panda', 'dog') and labels[third] in CLASSES
     assert (
-        review.classes == [*CLASSES, 'Red panda'] and review.add_class('red_panda') == 'Red panda'
+        review.classes == [*CLASSES, 'Red panda'] and review.check_class('red_panda') == 'Red panda'
     )
     assert [item.source for item in review.items()[:5]] == [
         'checked',
@@ -160,10 +160,7 @@ def test_precision_and_recall_lie_in_their_intervals():
     review, folder.learner.fickle = folder.review(93), False
     assert all(row.precision.low == row.recall.low == 0 for row in review.class_quality())
     labels = folder.finish(review).labels()
-    review.add_class('wolf')
-    *rows, wolf = review.class_quality()
-    assert wolf == ('wolf', 0, 0, None, None)
-    for row in rows:
+    for row in review.class_quality():
         hits = sum(labels[path] == folder.truth[path] == row.name for path in labels)
         assert row.labelled == list(labels.values()).count(row.name)
         for interval, true in (row.precision, 100 * hits / row.labelled), (row.recall, hits / 10):

@@ -41,7 +41,8 @@ def test_a_review_resumes_in_the_middle_of_an_audit(folder, tmp_path):
         folder.answer(review, review.ask(10))
     for _ in range(2):
         folder.answer(review, review.ask(7))
-    review.add_class('wolf')
+    review.answer(dict.fromkeys(review.ask(1), 'wolf'))
+    folder.answer(review, review.ask(2))
     undone = review.undo()
     # Another model and another seed change nothing, since the audit is stored.
     again = MadeUpFolder(FILES, error=0.01, seed=1).review(95, seed=1, project=tmp_path)
