@@ -74,6 +74,7 @@ class AdaPromptInferencer(BaseInferencer):
         workers: Processes that decode. By default none on a CPU, and up to 12 on a GPU.
         state: Saved state to go on from. It supplies the method, classes, templates and backbone.
         store_features: Whether `fit`, `suggest` and `teach` keep the features of files on disk.
+            SigLIP's features of the prompts are then kept too.
     """
 
     model: Method
@@ -113,7 +114,7 @@ class AdaPromptInferencer(BaseInferencer):
         else:
             spec = specify_model(model, classes, device=device, amp=amp, fast=fast, **choices)
             self._batch_size, self._seed = spec.description.batch_size, spec.seed
-            model = spec.build()
+            model = spec.build(store_features)
             model._config = spec.cfg
         super().__init__(model, pretrained=False)
         self._pictures, self._warned, self._privacy = 0, set[str](), Privacy([state])

@@ -54,8 +54,10 @@ class ModelSpec:
     def method(self) -> type[Method]:
         return find_class(MODELS, self.cfg.model)
 
-    def build(self) -> Method:
+    def build(self, store_features: bool = False) -> Method:
+        """With `store_features`, a costly text tower keeps its features in the cache."""
         model = build(MODELS, self.cfg.model).to(self.device).eval()
+        model.backbone.text.stores_features = store_features
         model.backbone.set_amp(self.description.amp)
         model.set_fast(self.description.fast)
         model.provenance.settings = self.description.method

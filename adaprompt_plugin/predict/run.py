@@ -37,9 +37,8 @@ from .terminal import show, tell
 
 def run_predict(job: Job) -> Report:
     plan = make_plan(job, tell)
-    model = plan.spec.build()
     with plan.privacy.applied():
-        return _run(job, plan, model)
+        return _run(job, plan, plan.spec.build(store_features=not job.no_store))
 
 
 def _run(job: Job, plan: Plan, model: Method) -> Report:

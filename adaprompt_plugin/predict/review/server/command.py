@@ -67,7 +67,7 @@ def run_review(job: ReviewJob) -> None:
         review = _open_review(job, paths, project)
         with review, Refits(review) as refits:
             token = secrets.token_urlsafe(24)
-            app = make_app(Session(review, refits), Outputs(review, project), token)
+            app = make_app(Session(review, refits), Outputs(review, refits, project), token)
             refits.first.wait(FIRST_FIT_SECONDS)
             _serve(app, listener, token, project, not job.no_browser)
             show(f'\n{_standing(review)}')
@@ -114,7 +114,7 @@ def _open_review(job: ReviewJob, paths: Sequence[str], project: Path) -> ReviewL
             drive(batches, take, Progress(len(paths), tell), stop)
         stop.raise_if_asked('. The same command goes on encoding from here.')
 
-    model, catalog = spec.build(), Catalog(cached=not job.no_store)
+    model, catalog = spec.build(not job.no_store), Catalog(cached=not job.no_store)
     show(device_notice(model.backbone.device))
     catalog.survey(paths, tell)
     folder = Folder(model, paths, catalog, spec.description.batch_size, spec.seed, play=play)
