@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     only = 'only these parts (default: all but fast, photos and review)'
     add('--only', nargs='+', choices=PARTS + FURTHER_PARTS, default=PARTS, help=only)
     add('--backbone', default='ViT-B-16-quickgelu', help='an open_clip model')
-    add('--pretrained', help='its weights, such as openai (default: random ones)')
+    add('--pretrained', help='its weights, such as openai or webli (default: random ones)')
     add('--methods', nargs='+', default=['adaprompt'], metavar='NAME', help='such as tda')
     add('--classes', nargs='+', type=int, default=[10, 100, 200, 1000], metavar='COUNT')
     add('--rounds', type=int, default=5)

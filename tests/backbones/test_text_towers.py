@@ -13,8 +13,9 @@ from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 from piece_tokenizer import write_piece_tokenizer
 from small import DIM, TEXT, VISION, build_method, write_clip
 
-from adaprompt_plugin import UserError
+from adaprompt_plugin import AdaPromptInferencer, UserError
 from adaprompt_plugin.backbones import OpenCLIP
+from adaprompt_plugin.utils.files import features_dir
 
 MINILM = 'sentence-transformers/all-MiniLM-L6-v2'
 BEGINNINGS = ['an image of a', 'my pic:']
@@ -255,6 +256,40 @@ def test_a_name_is_refused_exactly_when_it_would_be_cut(tower, kind):
         model.set_classes(['sea', ' '.join(['cat'] * (room + 1))])
     with pytest.raises(UserError, match=r'template starting .* is too long'):
         tuner(tower(kind), NAMES, **{'prompts.templates': ['of ' * 80 + '{}']})
+
+
+def test_an_unmasked_tower_encodes_a_fixed_text_once_across_runs(tmp_path, adaprompt):
+    name = write_tower(tmp_path / 'model', 'siglip')
+
+    def encoded(names, edit=lambda tower: None, **options):
+        """How many texts a new run encodes. It must get open_clip's own features."""
+        options = dict(options, classes=['a', 'b'], backbone=name, device='cpu')
+        model = AdaPromptInferencer('zeroshot', **options).model
+        edit(tower := model.backbone.text.tower)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            model.set_classes(names)
+        expected = encode_text(model.backbone, 'a photo of a {}.', names)
+        torch.testing.assert_close(model.prompts.untouched[0], expected, atol=2e-6, rtol=0)
+        events = [e for e in profile.events() if e.name == 'aten::scaled_dot_product_attention']
+        return sum(e.input_shapes[0][0] for e in events) / (len(tower.transformer.resblocks) - 1)
+
+    assert encoded(NAMES, store_features=False) == 4 and not features_dir().exists()
+    assert [encoded(NAMES[:3]), encoded(NAMES), encoded(NAMES[::-1])] == [3, 1, 0]
+    assert encoded(NAMES, store_features=False) == 4
+    assert encoded(NAMES, lambda tower: tower.ln_final.bias.data.add_(1)) == 4
+    assert encoded(NAMES, lambda tower: tower.token_embedding.weight.data[0].neg_()) == 4
+    adaprompt('store', '--clear')
+    assert encoded(NAMES) == 4
+
+
+def test_tuned_prompts_of_an_unmasked_tower_stay_out_of_the_cache(tower, monkeypatch):
+    prompts = tuner(tower('siglip'), NAMES).prompts
+    monkeypatch.setattr(tower('siglip').text, 'stores_features', True)
+    prompts.context.data *= 2
+    with torch.no_grad():
+        expected = full_length_pass(tower('siglip'), prompts.context, NAMES)
+        torch.testing.assert_close(prompts.encode(), expected, atol=2e-6, rtol=0)
+    assert not features_dir().exists()
 
 
 MANY_NAMES = [*IMAGENET_CLASSNAMES, *(f'toy {name}' for name in IMAGENET_CLASSNAMES)]

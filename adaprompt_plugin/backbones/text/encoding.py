@@ -126,7 +126,8 @@ def _tree_pass(tower: Any, blocks: list[Block] | None, tree: Tree, context: Tens
 def _unmasked_pass(
     tower: Any, blocks: list[Block] | None, tokens: Tensor, slots: Tensor, context: Tensor
 ) -> Tensor:
-    x = _substitute(tower.token_embedding(tokens), slots, context) + tower.positional_embedding
+    x = _substitute(tower.token_embedding(tokens), slots, context)
+    x = x + tower.positional_embedding[: tokens.shape[1]]
     # Without a mask, the order does not matter. We put the pooled token first, as in a ViT.
     x, modules = x.roll(1, dims=1), tower.transformer.resblocks
     for block in (blocks or list(map(Block.in_float, modules)))[:-1]:
