@@ -17,6 +17,8 @@ from photos import write_photos
 from small import REPOSITORY, write_cifar_c
 from trees import write_imagenet_r, write_tiny_imagenet_c
 
+from adaprompt_plugin.predict.review.loop import ReviewLoop
+
 PAGES = [REPOSITORY / 'README.md', *sorted(REPOSITORY.glob('docs/**/*.md'))]
 BLOCK = re.compile(r'(?:`(\w+\.py)`:\n\n)?```(bash|python)\n(.*?)```', re.DOTALL)
 RUN_BY_CI = {'make demo': 'run', 'make test': 'run', 'pip install .': 'packaging'}
@@ -45,7 +47,14 @@ def checkout(adaprompt, fitted_clip, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
     monkeypatch.setattr('adaprompt_plugin.datasets.download._download', None)
-    # A review ends as soon as it would serve its page. test_live_page.py answers real ones.
+    # A review gets its answers as it closes, and serves no page. test_live_page.py drives that.
+    close = ReviewLoop.close
+
+    def answer_and_close(review):
+        review.answer({path: Path(path).parent.name for path in review.ask(4)})
+        close(review)
+
+    monkeypatch.setattr(ReviewLoop, 'close', answer_and_close)
     monkeypatch.setattr('waitress.server.BaseWSGIServer.run', lambda server: None)
 
     data = Path('data')
