@@ -73,6 +73,22 @@ def test_a_target_gives_the_labels_and_the_bound_of_the_review(predict, review, 
     assert 'is not reached' in outcome.out and 'count as wrong: 45.' in outcome.out
 
 
+def test_the_table_of_a_review_outlives_moved_lost_and_damaged_images(predict, tiny_clip):
+    inferencer = AdaPromptInferencer(classes=CLASSES, backbone=tiny_clip)
+    with Review(inferencer, 'photos', target=70, project='project') as review:
+        while not review.done:
+            review.answer({path: Path(path).parent.name for path in review.ask(5)})
+        *_, moved, damaged, lost = review.answers()
+    Path(lost).unlink()
+    Path(moved).rename('photos/moved.png')
+    Path(damaged).write_text('no image')
+    with Review(inferencer, 'photos', target=70, project='project') as review:
+        labels, bound = review.labels(), review.accuracy_bound
+    outcome = predict('--teach', 'project/labels.csv', '--target', 70)
+    assert outcome.status == 3
+    assert labels_in('out.csv') == labels and report()['review']['bound'] == bound
+
+
 def test_a_target_keeps_labels_that_the_new_fit_would_change(predict, review):
     review.write_table('labels.csv')
     flags = ['--teach', 'labels.csv', '--templates', 'not the {}, at night', '--no-adapt']
