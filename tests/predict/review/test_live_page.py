@@ -92,6 +92,7 @@ def test_grids_hunts_undo_and_new_classes_with_names_that_look_like_markup(serve
         press(page, 'z')
         saved(page)
         assert question(page) == second and served.answers() == {first: '(none of these)'}
+        expect(page.locator('#choices span')).to_have_text(names)
         press(page, 'y')
         saved(page)
         assert question(page) != second and served.answers() == expected
@@ -107,11 +108,11 @@ def test_grids_hunts_undo_and_new_classes_with_names_that_look_like_markup(serve
 
         press(page, 'r')
         row = page.locator('#quality tr', has_text='<i>wolf')
-        expect(row).to_contain_text(re.compile(r'1 / \d+\d+% \d+.\d+\d+% \d+.\d+'))
+        expect(row).to_contain_text(re.compile(r'1 / \d+(\d+% at least \d+%){2}'))
         row.locator('button').click()
         expect(page.locator('#title')).to_have_text('More of <i>wolf')
         found = question(page)
-        press(page, '4')
+        press(page, 'Shift+Enter', 'Enter')  # Here there is no confirming of all.
         saved(page)
         assert found not in expected and served.answers() == expected | {found: '<i>wolf'}
         assert not page.locator('.card b *, nav span *, #quality th *, #title *').count()
@@ -124,7 +125,7 @@ def test_what_is_shown_as_saved_survives_two_tabs_a_full_disk_and_a_kill(serve):
         assert (first := question(page)) == question(other)
         press(page, '1')
         saved(page)
-        expect(other.locator('#bound')).to_contain_text('1 answer')
+        expect(other.locator('#bound')).to_have_text('1 answer')
         press(other, '2')
         expect(other.locator('#notice')).to_contain_text('answered “bear”, which stands')
         press(other, 'z')

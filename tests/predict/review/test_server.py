@@ -1,6 +1,7 @@
 """The command `adaprompt review`, and whom its server answers."""
 
 import io
+import json
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ import stat
 import threading
 from pathlib import Path
 
+import onnxruntime
 import pytest
 from photos import CLASSES, read_rows, write_photos
 from PIL import Image
@@ -92,6 +94,21 @@ def test_it_resumes_after_a_kill_and_keeps_private_images_private(serve):
     assert read_rows('photos.review/labels.csv')
     for path in Path('photos.review'), *Path('photos.review').iterdir():
         assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
+
+
+@pytest.mark.slow
+def test_the_export_knows_a_class_that_an_answer_added(serve):
+    write_photos('photos', 9)
+    served = serve()
+    assert (
+        served.request('POST', 'api/class', json=dict(name='Sea Lion')).json()['name'] == 'sea_lion'
+    )
+    assert not served.request('POST', 'api/class', json=dict(name='(Cannot tell)')).ok
+    served.sync((0, None, 'wolf'))
+    assert served.request('POST', 'api/outputs/int8').json()['file'] == 'classifier-int8.onnx'
+    exported = onnxruntime.InferenceSession(served.request('GET', 'outputs/int8').content)
+    classes = exported.get_modelmeta().custom_metadata_map['classes']
+    assert json.loads(classes) == [*CLASSES, 'wolf'] and not served.sync()['failure']
 
 
 def test_questions_go_on_during_a_refit_and_after_its_failure(tmp_path, tiny_clip, monkeypatch):

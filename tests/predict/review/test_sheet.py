@@ -76,8 +76,11 @@ def test_no_answer_reaches_an_image_out_of_sight(page):
     page.wait_for_function("document.querySelectorAll('.card').length < 10")
     shown = paths(page, SELECTED)
     assert shown and not hidden_parts(page, '.card')
-    press(page, 'Enter')
-    assert answers(page).keys() == {first, *shown}
+    page.click('#menu')  # It covers the images.
+    press(page, '2')
+    page.click('#menu')
+    page.click('#confirm')
+    assert answers(page) == dict.fromkeys([first, *shown], 'bear')
 
 
 def test_removing_many_answers_asks_first(page):
@@ -111,6 +114,8 @@ def test_the_chooser_answers_only_on_enter_and_adds_classes(page, photos):
     page.reload()
     assert answers(page) == {photos[0]: 'sea_lion', photos[1]: 'wolf', photos[2]: 'wolf'}
     assert tally(page, 'wolf') == '2 / 2'
+    press(page, 'z', 'z')
+    assert page.locator('#choices span').all_text_contents() == CLASSES
 
 
 def test_a_double_click_or_a_held_key_answers_once(page):

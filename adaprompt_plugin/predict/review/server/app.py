@@ -59,9 +59,9 @@ def make_app(session: Session, outputs: Outputs, token: str) -> Flask:
     def hunt() -> dict[str, Any]:
         return dict(images=session.hunt(_given('name', str)))
 
-    @app.post('/api/classes')
-    def add_class() -> dict[str, Any]:
-        return dict(name=session.add_class(_given('name', str)))
+    @app.post('/api/class')
+    def check_class() -> dict[str, Any]:
+        return dict(name=session.check_class(_given('name', str)))
 
     @app.post('/api/outputs/<kind>')
     def write_output(kind: str) -> dict[str, Any]:

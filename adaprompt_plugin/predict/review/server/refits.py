@@ -13,6 +13,7 @@ class Refits:
         self.count = 0  # It tells a page when to fetch the predictions again.
         self.failure: str | None = None
         self.first = threading.Event()  # It is set when the first fit has ended.
+        self.pause = threading.Lock()  # No fit runs while another thread holds it.
         self._review, self._stopping, self._wanted = review, False, threading.Event()
         self._thread = threading.Thread(target=self._run, name='refits', daemon=True)
 
@@ -35,7 +36,8 @@ class Refits:
             self._wanted.clear()
             try:
                 while self._review.refit_due and not self._stopping:
-                    self._review.refit()
+                    with self.pause:
+                        self._review.refit()
                     self.count += 1
                 self.failure = None
             except Exception as error:  # The user can go on answering, and each answer tries again.

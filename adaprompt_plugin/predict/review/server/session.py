@@ -53,7 +53,9 @@ class Session:
 
     def predictions(self) -> dict[str, Any]:
         fit, (labels, confidences) = self._refits.count, self.review.guesses()
-        numbers = {name: number for number, name in enumerate(self.review.classes)}
+        # The model may still have a class whose last answer was just undone.
+        names = dict.fromkeys([*self.review.classes, *labels])
+        numbers = {name: number for number, name in enumerate(names)}
         return dict(
             fit=fit,
             classes=list(numbers),
@@ -71,12 +73,11 @@ class Session:
     def hunt(self, name: str) -> list[int]:
         return [self._images[path] for path in self.review.hunt(name, HUNTED)]
 
-    def add_class(self, name: str) -> str:
+    def check_class(self, name: str) -> str:
+        """The name as it would be kept. The class itself comes with its first answer."""
         if name_key(name).strip('()') in (text.strip('()') for text in ANSWERS):
             raise UserError('That answer has its own button.')
-        name = self.review.add_class(name)
-        self._refits.wake()
-        return name
+        return self.review.check_class(name)
 
     def _save(self, changes: dict[int, str | None]) -> None:
         by_path = {self.review.paths[image]: text for image, text in changes.items()}

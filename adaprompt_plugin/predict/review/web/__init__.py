@@ -11,7 +11,9 @@ from more_itertools import map_reduce
 from ...inputs.label_rows import CANNOT_TELL_LABEL, NONE_OF_THESE_LABEL
 
 SHARED = ('dom', 'folder', 'view', 'groups', 'sheet', 'answers', 'choices', 'chooser', 'viewer')
-OWN = dict(file=('storage', 'file'), live=('server', 'live', 'progress', 'results'))
+OWN = dict(
+    file=('storage', 'file'), live=('server', 'tabs', 'hunts', 'live', 'progress', 'results')
+)
 
 
 def script(page: str) -> str:

@@ -7,13 +7,16 @@ const pictureOf = place => cards.get(view.items[place])?.dataset.picture;
 
 // The places that an answer would go to. An image that is still loading has not been seen.
 function chosen() {
-  const places = view.selected.size && !$('viewer').open ? [...view.selected] : framed() ? [view.cursor] : [];
+  const places =
+    view.selected.size && !$('viewer').open ? [...view.selected] : framed() ? [view.cursor] : [];
   return places.filter(place => !hasLeft(place) && pictureOf(place) !== 'loading');
 }
 
 const confirmable = places => places.filter(place => pictureOf(place) === 'shown');
-const theRest = () => confirmable(inSight().filter(place => isOpen(place) && !view.selected.has(place)));
-const asShown = item => folder.answers[item.image] ?? item.guess;
+const isRest = place => isOpen(place) && !view.selected.has(place);
+// In a search for one class, to confirm is to give that class, and most images are not of it.
+const theRest = () => (view.group.sought ? [] : confirmable(inSight().filter(isRest)));
+const asShown = item => view.group.sought ?? folder.answers[item.image] ?? item.guess;
 
 const answer = label => decide(chosen(), () => label);
 const confirmChosen = () => decide(confirmable(chosen()), asShown);
@@ -25,13 +28,18 @@ function clearAnswers() {
 }
 
 function decide(places, answerFor) {
-  if (!places.length || !source.isReady()) return;
+  if (!places.length || menuIsOpen() || !source.isReady()) return;
   const items = places.map(place => view.items[place]);
   // An answer belongs to a picture, so its copies get it too.
-  const wanted = new Map(items.flatMap(item => copiesOf(item.image).map(copy => [copy, answerFor(item)])));
+  const wanted = new Map(
+    items.flatMap(item => copiesOf(item.image).map(copy => [copy, answerFor(item)])),
+  );
   const changes = apply([...wanted].map(([image, after]) => [image, folder.answers[image], after]));
   if (changes.length) {
-    steps.done = [...steps.done.slice(1 - MOST_STEPS), {group: view.group.id, item: items[0], changes}];
+    steps.done = [
+      ...steps.done.slice(1 - MOST_STEPS),
+      {group: view.group.id, item: items[0], changes},
+    ];
     steps.undone = [];
     tab.set('steps', steps);
   }
@@ -42,26 +50,36 @@ function decide(places, answerFor) {
 
 // It leaves alone an image that has had another answer since, as from another tab.
 function apply(wanted) {
-  const changes = wanted.filter(([image, before, after]) => folder.answers[image] === before && before !== after);
+  const changes = wanted.filter(
+    ([image, before, after]) => folder.answers[image] === before && before !== after,
+  );
   for (const [image, , after] of changes) folder.answers[image] = after;
   if (changes.length) source.keep(changes);
   return changes;
 }
 
-const undo = () => retrace('done', 'undone', 'Undid', ([image, before, after]) => [image, after, before]);
+const undo = () =>
+  retrace('done', 'undone', 'Undid', ([image, before, after]) => [image, after, before]);
 const redo = () => retrace('undone', 'done', 'Redid', change => change);
 
 // Go to where the step was taken, so that the user sees what changes.
 function retrace(from, to, verb, directed) {
   if (!steps[from].length || !source.isReady()) return;
-  const step = steps[from].pop(), changes = apply(step.changes.map(directed));
+  const step = steps[from].pop();
+  const changes = apply(step.changes.map(directed));
   if (changes.length) steps[to].push(step);
   tab.set('steps', steps);
   if (view.group.id !== step.group) openGroup(step.group);
-  if (placeOf(step.item.image) < 0) view.items.splice(view.cursor ?? view.items.length, 0, step.item);
+  if (placeOf(step.item.image) < 0) {
+    view.items.splice(view.cursor ?? view.items.length, 0, step.item);
+  }
   view.selected.clear();
   advance(placeOf(step.item.image));
-  notify(changes.length ? `${verb} ${inWords(step.changes, changes.length)}.` : 'That answer has changed since.');
+  notify(
+    changes.length
+      ? `${verb} ${inWords(step.changes, changes.length)}.`
+      : 'That answer has changed since.',
+  );
   showAll();
 }
 

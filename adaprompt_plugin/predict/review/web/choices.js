@@ -2,14 +2,22 @@
 
 const DIGITS = '1234567890';
 const choiceButtons = range(0, DIGITS.length).map(slot =>
-  element('button', {onclick: once(() => choose(slot))}, element('span'), element('kbd', {}, DIGITS[slot])),
+  element(
+    'button',
+    {onclick: once(() => choose(slot))},
+    element('span'),
+    element('kbd', {}, DIGITS[slot]),
+  ),
 );
 
-// While there is a digit for each class, a class keeps its digit. Beyond that, the likeliest get them.
+// While there is a digit for each class, a class keeps its digit. Beyond that, the likeliest get
+// them.
 function choices() {
   if (folder.classes.length <= DIGITS.length) return folder.classes;
   const likely = (view.single && framed()?.likely) || [view.group.label ?? view.group.sought];
-  return [...new Set([...likely, ...folder.classes])].filter(name => folder.classes.includes(name)).slice(0, DIGITS.length);
+  return [...new Set([...likely, ...folder.classes])]
+    .filter(name => folder.classes.includes(name))
+    .slice(0, DIGITS.length);
 }
 
 function choose(slot) {
@@ -17,7 +25,9 @@ function choose(slot) {
 }
 
 function showChoices() {
-  const places = chosen(), rest = theRest().length, names = choices();
+  const places = chosen();
+  const rest = theRest().length;
+  const names = choices();
   fill($('choices'), choiceButtons.slice(0, names.length));
   names.forEach((name, slot) => {
     write(choiceButtons[slot].firstChild, name);
@@ -25,11 +35,21 @@ function showChoices() {
   });
   // A button that is disabled while each picture loads would flicker.
   const idle = !view.selected.size && (!framed() || hasLeft(view.cursor));
-  for (const button of [...choiceButtons, $('confirm'), $('none'), $('unsure')]) button.disabled = idle;
-  write($('confirm').firstChild, view.selected.size ? `Confirm ${view.selected.size}` : view.single ? 'Confirm' : 'Confirm one');
-  write($('rest').firstChild, !rest ? 'Confirm all' : `Confirm ${view.selected.size ? 'the other' : 'all'} ${rest}`);
-  $('confirm').className = view.single ? 'main' : '';
-  Object.assign($('rest'), {className: 'main', hidden: view.single, disabled: !rest});
+  for (const button of [...choiceButtons, $('confirm'), $('other'), $('none'), $('unsure')]) {
+    button.disabled = idle;
+  }
+  const count = view.selected.size || 'one';
+  const alone = view.single || Boolean(view.group.sought);
+  write(
+    $('confirm').firstChild,
+    view.group.sought ? `Add ${count} to the class` : view.single ? 'Confirm' : `Confirm ${count}`,
+  );
+  write(
+    $('rest').firstChild,
+    !rest ? 'Confirm all' : `Confirm ${view.selected.size ? 'other' : 'all'} ${rest}`,
+  );
+  $('confirm').className = alone ? 'main' : '';
+  Object.assign($('rest'), {hidden: alone, disabled: !rest});
   $('clear').disabled = places.every(isOpen);
   $('undo').disabled = !steps.done.length;
   $('redo').disabled = !steps.undone.length;

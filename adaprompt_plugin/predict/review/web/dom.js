@@ -4,7 +4,8 @@ const $ = id => document.getElementById(id);
 const number = value => value.toLocaleString('en');
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? '' : 's'}`;
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
-const range = (start, end) => Array.from({length: Math.max(0, end - start)}, (_, step) => start + step);
+const range = (start, end) =>
+  Array.from({length: Math.max(0, end - start)}, (_, step) => start + step);
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -19,7 +20,9 @@ function write(node, text) {
 
 // Nodes that stay keep their focus and their pictures, and a click on them is not cut short.
 function fill(parent, children) {
-  const same = children.length === parent.children.length && children.every((c, i) => c === parent.children[i]);
+  const same =
+    children.length === parent.children.length &&
+    children.every((c, i) => c === parent.children[i]);
   if (!same) parent.replaceChildren(...children);
 }
 

@@ -9,7 +9,8 @@ function showAll() {
   tab.set('place', {group: view.group.id, image: framed()?.image, single: view.single});
 }
 
-const go = (distance, shift) => (shift && !view.single ? extendTo((view.cursor ?? view.start) + distance) : move(distance));
+const go = (distance, shift) =>
+  shift && !view.single ? extendTo((view.cursor ?? view.start) + distance) : move(distance);
 
 // Only these keys repeat when they are held. The others would act on images that were never seen.
 const MOVES = {
@@ -43,10 +44,13 @@ const KEYS = {
 };
 
 document.onkeydown = event => {
-  const key = event.key.toLowerCase(), presses = ['enter', ' '].includes(key) && event.target.matches('button, a');
+  const key = event.key.toLowerCase();
+  const presses = ['enter', ' '].includes(key) && event.target.matches('button, a');
   if (presses && event.repeat) event.preventDefault();
   const forBrowser = event.altKey || ((event.ctrlKey || event.metaKey) && !'asyz'.includes(key));
-  const forDialog = document.querySelector(key === 'escape' ? 'dialog[open]' : 'dialog[open]:not(#viewer)');
+  const forDialog = document.querySelector(
+    key === 'escape' ? 'dialog[open]' : 'dialog[open]:not(#viewer)',
+  );
   if (!Object.hasOwn(KEYS, key) || presses || forBrowser || forDialog) return;
   event.preventDefault();
   if (!event.repeat || key in MOVES) KEYS[key](event.shiftKey);

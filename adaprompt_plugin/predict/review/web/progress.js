@@ -1,33 +1,59 @@
-// How right the labels are: the bound, the answers that remain, and each class's precision and recall.
+// How right the labels are: the bound, the answers that remain, and each class's precision and
+// recall.
 
 // A lower bound is rounded down, so that the page never claims more than is known.
 const atLeast = percent => `${(Math.floor(10 * percent + 1e-9) / 10).toFixed(1)}%`;
 const about = percent => `${Math.round(percent)}%`;
 
 function commonestRemark({no_better_than_commonest: noBetter, commonest, commonest_share: share}) {
-  return noBetter ? `That is no better than calling every image “${commonest}”, which has ${about(share)} of them.` : '';
+  return noBetter
+    ? `That is no better than calling every image “${commonest}”, which has ${about(share)} of them.`
+    : '';
 }
 
 function outlook({target, reached, reachable, remaining, estimate, cannot_tell: unsure, done}) {
   if (reached) return `Target of ${target}% reached`;
-  if (target && !reachable) return `${target}% is out of reach, with ${number(unsure)} that you cannot tell`;
+  if (target && !reachable) {
+    return `${target}% is out of reach, with ${number(unsure)} that you cannot tell`;
+  }
   if (done) return 'Every image has an answer';
   const guess = `The model guesses ${about(estimate)}`;
-  return target ? `About ${counted(remaining, 'more answer')} to reach ${target}%. ${guess}` : guess;
+  return target
+    ? `About ${counted(remaining, 'more answer')} to reach ${target}%. ${guess}`
+    : guess;
 }
 
 function verdict() {
-  const {progress} = link.state, {target, reached, bound, checked, images} = progress;
-  const opening = reached ? `The target of ${target}% is reached.` : progress.done ? 'Nothing is left to ask.' : '';
+  const {progress} = link.state;
+  const {target, reached, bound, checked, images} = progress;
+  const opening = reached
+    ? `The target of ${target}% is reached.`
+    : progress.done
+      ? 'Nothing is left to ask.'
+      : '';
   const promise = `With 95% confidence, at least ${atLeast(bound)} of the ${number(images)} labels are right.`;
   const hint = target ? '' : 'To measure the model’s labels too, run the command with --target.';
-  return [opening, promise, commonestRemark(progress), `You checked ${number(checked)}.`, progress.done ? '' : hint].join(' ').trim();
+  return [
+    opening,
+    promise,
+    commonestRemark(progress),
+    `You checked ${number(checked)}.`,
+    progress.done ? '' : hint,
+  ]
+    .join(' ')
+    .trim();
 }
 
 function showProgress() {
-  const {progress} = link.state, {target, bound, answered, images} = progress;
-  const counts = `${counted(answered, 'answer')}, ${counted(images, 'image')}`;
-  write($('bound'), target ? `At least ${atLeast(bound)} right · ${counts}` : counts);
+  const {progress} = link.state;
+  const {target, bound, answered, images} = progress;
+  write($('bound'), target ? `At least ${atLeast(bound)} right` : counted(answered, 'answer'));
+  write(
+    $('count'),
+    target
+      ? `· ${number(answered)} of ${number(images)} answered`
+      : `· ${counted(images, 'image')}`,
+  );
   const failure = link.state.failure && `The model has stopped learning: ${link.state.failure}`;
   write($('outlook'), failure ?? `${outlook(progress)}. ${commonestRemark(progress)}`);
   $('meter').hidden = !target;
@@ -40,20 +66,22 @@ function intervalCell(heading, interval) {
   const cell = element('td', {title: heading}, interval ? about(interval.estimate) : '–');
   if (!interval) return cell;
   const bar = element('i');
-  Object.assign(bar.style, {marginLeft: `${interval.low}%`, width: `${interval.high - interval.low}%`});
-  const ends = `${Math.floor(interval.low)}–${Math.ceil(interval.high)}`;
-  cell.append(' ', element('small', {}, ends), element('div', {className: 'interval'}, bar));
+  const tick = element('b');
+  tick.style.left = `${interval.estimate}%`;
+  Object.assign(bar.style, {
+    marginLeft: `${interval.low}%`,
+    width: `${interval.high - interval.low}%`,
+  });
+  const ends = `at least ${Math.floor(interval.low)}%`;
+  cell.append(' ', element('small', {}, ends), element('div', {className: 'interval'}, bar, tick));
   return cell;
 }
 
 function classRow({name, labelled, checked, precision, recall}) {
-  const onclick = async () => {
-    await renewHunt(name).catch(error => notify(error.message, true));
-    $('quality').close();
-    if (hunts.has(name)) openGroup(`hunt ${name}`);
-  };
+  const onclick = () => startHunt(name);
   return element(
-    'tr', {},
+    'tr',
+    {},
     element('th', {scope: 'row'}, name),
     element('td', {title: 'Checked'}, `${number(checked)} / ${number(labelled)}`),
     intervalCell('Precision', precision),
@@ -69,7 +97,10 @@ async function openQuality() {
     return notify(error.message, true);
   }
   const remark = commonestRemark(link.state.progress);
-  write($('commonest'), remark && `The labels seem about ${about(link.state.progress.estimate)} right. ${remark}`);
+  write(
+    $('commonest'),
+    remark && `The labels seem about ${about(link.state.progress.estimate)} right. ${remark}`,
+  );
   $('quality').showModal();
 }
 

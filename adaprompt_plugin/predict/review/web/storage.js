@@ -33,8 +33,6 @@ function recall() {
     const [name, taught] = own.find(isOurs) ?? own.findLast(fits) ?? [];
     return name !== undefined && (given === null || taught === given) ? name : given;
   });
-  const names = new Set([...folder.classes, ...folder.answers]);
-  folder.classes = [...names].filter(name => ![null, NONE, CANNOT_TELL].includes(name));
 }
 
 function remember(changes) {

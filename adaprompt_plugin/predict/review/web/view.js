@@ -3,7 +3,15 @@
 // A sheet fits the window and never scrolls. The frame and the selection stay on it, so that no
 // answer can reach an image that is out of sight. A place is a position in `view.items`.
 
-const view = {group: null, items: [], single: false, start: 0, cursor: null, selected: new Set(), range: null};
+const view = {
+  group: null,
+  items: [],
+  single: false,
+  start: 0,
+  cursor: null,
+  selected: new Set(),
+  range: null,
+};
 
 const sheetSize = () => layout().columns * layout().rows;
 const placeOf = image => view.items.findIndex(item => item.image === image);
@@ -33,8 +41,11 @@ function frame(place) {
 
 // Frame the next image without an answer. The sheet of `place` is finished before the page turns.
 function advance(place) {
-  const size = sheetSize(), start = place - (place % size), all = view.items.length;
-  const end = Math.min(all, start + size), open = (from, to) => range(from, to).find(isOpen);
+  const size = sheetSize();
+  const start = place - (place % size);
+  const all = view.items.length;
+  const end = Math.min(all, start + size);
+  const open = (from, to) => range(from, to).find(isOpen);
   view.start = start;
   frame(open(place, end) ?? open(start, end) ?? open(end, all) ?? open(0, start) ?? null);
 }
@@ -71,7 +82,8 @@ function toggle(place) {
 // A range runs from where it began to `place`, so it shrinks when the user goes back.
 function extendTo(place) {
   if (view.single || !view.items.length) return;
-  const shown = inSight(), end = clamp(place, shown[0], shown.at(-1));
+  const shown = inSight();
+  const end = clamp(place, shown[0], shown.at(-1));
   view.range ??= {from: view.cursor ?? end, before: [...view.selected]};
   const places = range(Math.min(view.range.from, end), Math.max(view.range.from, end) + 1);
   view.selected = new Set([...view.range.before, ...places.filter(each => !hasLeft(each))]);

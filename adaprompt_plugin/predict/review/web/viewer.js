@@ -13,7 +13,8 @@ function showViewer() {
   const item = framed();
   if (!item) $('viewer').close();
   if (!$('viewer').open) return;
-  const {name, note} = describe(item), src = source.picture(item.image, 'full');
+  const {name, note} = describe(item);
+  const src = source.picture(item.image, 'full');
   write($('viewed'), [name, note, data.paths[item.image]].filter(Boolean).join(' · '));
   if (enlarged.getAttribute('src') === src) return;
   // A browser would go on showing the previous picture until this one has arrived.
@@ -23,8 +24,11 @@ function showViewer() {
 }
 
 enlarged.onclick = event => {
-  const zoomed = !enlarged.style.width, {offsetX, offsetY} = event;
-  enlarged.style.cssText = zoomed ? `width: ${100 * ZOOM}%; height: ${100 * ZOOM}%; cursor: zoom-out` : '';
+  const zoomed = !enlarged.style.width;
+  const {offsetX, offsetY} = event;
+  enlarged.style.cssText = zoomed
+    ? `width: ${100 * ZOOM}%; height: ${100 * ZOOM}%; cursor: zoom-out`
+    : '';
   $('lens').scrollTo((ZOOM - 1) * offsetX, (ZOOM - 1) * offsetY);
 };
 $('enlarge').onclick = enlarge;
