@@ -2,7 +2,7 @@
 
 import argparse
 
-from .options import add_model_options, overrides
+from .options import add_export_options, add_model_options, overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('config', nargs='?', help='the config that was run, needed only for a method of your own')
     add('state', help="a run's adapted.pth, or what predict --save-state wrote")
     add('--out', required=True, metavar='FILE', help='a .onnx or .safetensors file')
-    add('--int8', action='store_true', help='an .onnx file with 8-bit weights')
+    add_export_options(parser)
     add_model_options(parser, encodes=False)
 
 
@@ -28,5 +28,5 @@ def run(args: argparse.Namespace) -> None:
     check_export(spec.method, args.out, args.int8)
     model = spec.build()
     with Privacy([args.state]).applied():
-        export_classifier(model, args.out, args.int8)
+        export_classifier(model, args.out, args.int8, args.flag_unfamiliar)
     print(f'Saved {args.out}')

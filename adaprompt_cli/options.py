@@ -64,6 +64,12 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
     return dict({name: getattr(args, name) for name in names}, overrides=overrides(args))
 
 
+def add_export_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group('export').add_argument
+    add('--int8', action='store_true', help='give an .onnx file 8-bit weights')
+    add('--flag-unfamiliar', action='store_true', help='let it flag images unlike the fitted ones')
+
+
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group('data').add_argument
     add('--data-root', help="the data set's folder, or its parent (default: data)")

@@ -4,7 +4,13 @@ import argparse
 import dataclasses
 from typing import Any
 
-from .options import add_class_options, add_method_options, add_model_options, model_options
+from .options import (
+    add_class_options,
+    add_export_options,
+    add_method_options,
+    add_model_options,
+    model_options,
+)
 
 SOME_UNREADABLE = 3  # The exit status. 1 is a refusal, and 2 is argparse's.
 GREETING = 'Loading the model. The first run downloads its weights.'
@@ -40,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--report', metavar='FILE', help="the summary's figures, as JSON")
     add('--save-state', metavar='FILE', help='save what was learnt, for --load-state')
     add('--export', metavar='FILE', help='the adapted classifier, as .onnx or .safetensors')
-    add('--int8', action='store_true', help='export an .onnx file with 8-bit weights')
+    add_export_options(parser)
 
     group = parser.add_argument_group('adapting')
     add_method_options(group)

@@ -248,13 +248,15 @@ class AdaPromptInferencer(BaseInferencer):
             self.model.load_state(path)
             self._privacy.add([path])
 
-    def export(self, path: PathLike, *, int8: bool = False) -> None:
+    def export(self, path: PathLike, *, int8: bool = False, flag_unfamiliar: bool = False) -> None:
         """Write a .onnx file for onnxruntime, or a .safetensors file for plain open_clip.
 
-        With `int8`, an ONNX file's image tower has 8-bit weights, and a quarter of the size.
+        Args:
+            int8: Give an ONNX file's image tower 8-bit weights, for about a quarter of the size.
+            flag_unfamiliar: Let the file tell which images are unlike the fitted ones.
         """
         with self._lock, self._privacy.applied():
-            export_classifier(self.model, path, int8)
+            export_classifier(self.model, path, int8, flag_unfamiliar)
 
     @staticmethod
     def list_models(pattern: str | None = None) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from ..classes.phrases import Classes, described, phrases_of
 from ..images.catalog import Catalog
 from ..methods.core.state import read_state
+from ..ops.familiarity import FEWEST_EXAMPLES
 from ..utils.errors import UserError, require_count
 from ..utils.files import refuse_overwriting, require_writable
 from ..utils.privacy import Privacy
@@ -22,7 +23,7 @@ from .inputs.taught import Taught, taught_by
 from .inputs.true_labels import UNLABELLED, Labels, class_reader, labels_of, new_classes
 from .model_spec import ModelSpec, require_teachable, specify_model
 from .outliers import FEWEST_IMAGES
-from .outputs.export import check_export
+from .outputs.export import check_export, knows_too_few_images
 from .outputs.irreplaceable import refuse_replacing
 from .outputs.label_studio import check_tasks, interface_path
 from .outputs.pictures import Gallery
@@ -57,6 +58,7 @@ class Job:
     save_state: str | None
     export: str | None
     int8: bool
+    flag_unfamiliar: bool
     teach: str | None
     target: float | None
     review: str | None
@@ -101,8 +103,9 @@ def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
         require_count('--workers', job.workers, least=0)
     if job.copy and not job.sort_into:
         raise UserError('--copy goes with --sort-into FOLDER. Give both, or neither.')
-    if job.int8 and not job.export:
-        raise UserError('--int8 goes with --export FILE.onnx. Give both, or neither.')
+    if (job.int8 or job.flag_unfamiliar) and not job.export:
+        flag = '--int8' if job.int8 else '--flag-unfamiliar'
+        raise UserError(f'{flag} goes with --export FILE.onnx. Give both, or neither.')
     read = [('--classes-file', job.classes_file), ('--labels', job.labels), ('--teach', job.teach)]
     read += [('--method', job.method), ('--load-state', job.load_state)]
     refuse_overwriting(
@@ -167,6 +170,9 @@ def _added_classes(
 def _check_method(job: Job, spec: ModelSpec, taught: Taught, images: int) -> None:
     if taught.to_teach:
         require_teachable(spec)
+    meets_enough = job.load_state or (images >= FEWEST_EXAMPLES and not job.no_adapt)
+    if job.flag_unfamiliar and not (meets_enough and spec.description.method.get('stages')):
+        raise knows_too_few_images()
     if job.reject and spec.method.tunes_image_tower:
         raise UserError('--reject needs a method that leaves the image tower alone, such as auto.')
     if job.reject and images < FEWEST_IMAGES:

@@ -160,7 +160,7 @@ def _write(
         write_page(job.review, predictions, plan.taught, _suggestions(plan, folder, predictions))
     kept = write_tree(job.sort_into, predictions, job.copy) if job.sort_into else []
     if job.export:
-        export_classifier(model, job.export, job.int8)
+        export_classifier(model, job.export, job.int8, job.flag_unfamiliar)
     if plan.gallery:
         for row in predictions.rows():
             plan.gallery.draw(

@@ -158,6 +158,7 @@ def test_a_review_ships_its_labels_as_a_table_a_tree_and_a_classifier(review, ph
     export_model(review, 'classifier.safetensors')
     with safe_open('classifier.safetensors', 'pt') as file:
         assert json.loads(file.metadata()['classes']) == [*CLASSES, 'wolf']
+        assert len(file.get_tensor('examples')) == len(photos)
 
 
 def summary_of(counts, as_sample):

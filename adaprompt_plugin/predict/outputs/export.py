@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from open_clip.transform import PreprocessCfg
 
 from ...methods import Method
 from ...methods.core.classifier import Classifier
+from ...ops.familiarity import FEWEST_EXAMPLES, Familiarity
 from ...utils.errors import UserError, require_finite
 from ...utils.files import PathLike, require_writable, write_bytes
 from . import onnx_export
@@ -40,12 +42,30 @@ def classifier_of(model: Method, path: PathLike, int8: bool = False) -> Classifi
     return classifier
 
 
-def export_classifier(model: Method, path: PathLike, int8: bool = False) -> None:
+def familiarity_of(model: Method) -> Familiarity | None:
+    return Familiarity.of(model.stage_chain.features) if model.stage_chain else None
+
+
+def knows_too_few_images() -> UserError:
+    return UserError(
+        'To flag unfamiliar images, a model must remember some. Fit a method such as auto on at '
+        f'least {FEWEST_EXAMPLES} different images.'
+    )
+
+
+def export_classifier(
+    model: Method, path: PathLike, int8: bool = False, flag_unfamiliar: bool = False
+) -> None:
+    """Flagging is left to choice, since the file then holds features of the user's images."""
     check_export(type(model), path, int8)
     classifier = classifier_of(model, path, int8)
+    familiarity, parts = familiarity_of(model) if flag_unfamiliar else None, classifier._asdict()
+    if familiarity:
+        parts |= dict(examples=familiarity.examples, threshold=torch.tensor(familiarity.threshold))
+    elif flag_unfamiliar:
+        raise knows_too_few_images()
     tensors = {
-        name: tensor.detach().float().cpu().contiguous().clone()
-        for name, tensor in classifier._asdict().items()
+        name: part.detach().float().cpu().contiguous().clone() for name, part in parts.items()
     }
     for tensor in tensors.values():
         require_finite(tensor)
@@ -58,7 +78,7 @@ def export_classifier(model: Method, path: PathLike, int8: bool = False) -> None
         preprocess=json.dumps(preprocessing(model)),
     )
     if _is_onnx(path):
-        write_bytes(path, onnx_export.as_onnx(model, classifier, metadata, int8))
+        write_bytes(path, onnx_export.as_onnx(model, classifier, familiarity, metadata, int8))
     else:
         write_bytes(path, safetensors.torch.save(tensors, metadata))
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ...methods import Method
 from ...methods.core.classifier import Classifier
+from ...ops.familiarity import Familiarity
 from ...utils.errors import UserError, first_line
 
 MOST_BYTES = 2 * 10**9  # This is the most that one protobuf message holds.
@@ -43,22 +44,34 @@ def check_model(model: Method, int8: bool) -> None:
 
 
 class Pipeline(nn.Module):
-    """From uint8 RGB (batch, height, width, 3) to probabilities."""
+    """From uint8 RGB (batch, height, width, 3) to probabilities, and perhaps unfamiliarity."""
 
-    def __init__(self, model: Method, classifier: Classifier) -> None:
+    def __init__(
+        self, model: Method, classifier: Classifier, familiarity: Familiarity | None
+    ) -> None:
         super().__init__()
         self.backbone = model.backbone
         self.text, self.weight, self.bias = (part.detach().clone() for part in classifier)
+        self.examples = familiarity.examples.clone() if familiarity else None
+        self.threshold = familiarity.threshold if familiarity else 0
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         images = self.backbone.normalize(pixels.permute(0, 3, 1, 2))
         z = F.normalize(self.backbone.encode(images), dim=-1)
         each = (z @ self.text.mT).log_softmax(dim=-1)
         logits = each.logsumexp(dim=0) + z @ self.weight.T + self.bias
-        return logits.softmax(dim=-1)
+        if self.examples is None:
+            return (logits.softmax(dim=-1),)
+        return logits.softmax(dim=-1), (z @ self.examples.T).amax(dim=-1) < self.threshold
 
 
-def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str], int8: bool) -> bytes:
+def as_onnx(
+    model: Method,
+    classifier: Classifier,
+    familiarity: Familiarity | None,
+    metadata: dict[str, str],
+    int8: bool,
+) -> bytes:
     cfg = model.backbone.preprocess_cfg
     height, width = to_2tuple(cfg['size'])
     example = torch.zeros(2, height, width, 3, dtype=torch.uint8, device=model.backbone.device)
@@ -67,10 +80,10 @@ def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str], int
     try:
         with torch.no_grad(), warnings.catch_warnings(action='ignore'):
             program = torch.onnx.export(
-                Pipeline(model, classifier).eval(),
+                Pipeline(model, classifier, familiarity).eval(),
                 (example,),
                 input_names=['pixels'],
-                output_names=['probabilities'],
+                output_names=['probabilities', 'unfamiliar'] if familiarity else ['probabilities'],
                 dynamic_shapes=[{0: torch.export.Dim('batch', max=TRACED_BATCHES)}],
                 dynamo=True,
                 verbose=False,
@@ -94,7 +107,7 @@ def as_onnx(model: Method, classifier: Classifier, metadata: dict[str, str], int
     program.model.doc_string = (
         f"Take an upright sRGB image. {resizing}, with Pillow's "
         f'{cfg.get("interpolation", "bicubic")} filter. Give it as uint8 (batch, height, width, '
-        '3): the graph normalises. The columns of the output are the classes of the metadata.'
+        '3): the graph normalises. The probabilities are those of the classes in the metadata.'
     )
     program.model.metadata_props.update(metadata, size=json.dumps([height, width]))
     if int8:

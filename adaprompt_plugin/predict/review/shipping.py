@@ -3,7 +3,7 @@
 from ...utils.files import PathLike
 from ...utils.privacy import Privacy
 from ..inputs.true_labels import NO_CLASS
-from ..outputs.export import export_classifier
+from ..outputs.export import export_classifier, familiarity_of
 from ..outputs.irreplaceable import refuse_replacing
 from ..outputs.table import check_output, write_predictions
 from ..outputs.tree import check_tree, write_tree
@@ -28,8 +28,9 @@ def sort_images(review: ReviewLoop, folder: PathLike, copy: bool = False) -> lis
 
 def export_model(review: ReviewLoop, path: PathLike, int8: bool = False) -> None:
     """Export a model that is fitted to the images and to all the answers."""
+    model = review.taught_model()
     with Privacy(review.paths).applied():
-        export_classifier(review.taught_model(), path, int8)
+        export_classifier(model, path, int8, flag_unfamiliar=bool(familiarity_of(model)))
 
 
 def _predictions(review: ReviewLoop) -> Predictions:

@@ -175,6 +175,29 @@ def test_int8_is_smaller_nearly_as_exact_and_the_same_in_any_batch(adaprompt, tm
     np.testing.assert_allclose(alone, together[:1], atol=1e-5)
 
 
+def test_an_export_flags_images_that_are_unlike_the_fitted_ones(adaprompt, tiny_clip):
+    write_photos('photos', count=60)
+    flags = ['--class-folders', '--backbone', tiny_clip, '--out', 'out.csv', '--flag-unfamiliar']
+    flags += ['--export', 'flagging.onnx', '--save-state', 'state.pth']
+    assert adaprompt('predict', 'photos', *flags).status == 0
+    assert adaprompt('export', 'state.pth', '--flag-unfamiliar', '--out', FILE).status == 0
+
+    labels = np.arange(30) % 6  # The first three colours were fitted.
+    session, pixels = onnxruntime.InferenceSession('flagging.onnx'), pictures(labels, seed=1)
+    (flagged,) = session.run(['unfamiliar'], dict(pixels=pixels))
+    assert flagged[labels < 3].mean() < 0.2 and flagged[labels >= 3].mean() > 0.8
+    inferencer, tensors = AdaPromptInferencer(state='state.pth'), load_file(FILE)
+    z = inferencer.model.backbone.features(torch.from_numpy(pixels).permute(0, 3, 1, 2))
+    assert ((z @ tensors['examples'].T).amax(-1) < tensors['threshold']).tolist() == list(flagged)
+
+    inferencer.export(FILE)
+    assert load_file(FILE).keys() == {'text', 'weight', 'bias'}  # No feature leaves unasked.
+    for unable in ['--method', 'zeroshot'], ['--no-adapt']:
+        assert 'must remember some' in adaprompt('predict', 'photos', *flags, *unable).refusal
+    with pytest.raises(UserError, match='must remember some'):
+        AdaPromptInferencer(classes=CLASSES, backbone=tiny_clip).export(FILE, flag_unfamiliar=True)
+
+
 def test_int8_is_refused_for_a_tower_of_convolutions(tmp_path):
     resnet = dict(image_size=32, layers=[2, 2, 2, 6], width=8, head_width=8, patch_size=None)
     clip = write_clip(tmp_path / 'clip', vision_cfg=resnet)
