@@ -151,3 +151,19 @@ def test_what_is_shown_as_saved_survives_two_tabs_a_full_disk_and_a_kill(serve):
         again = serve('--port', served.port)
         expect(page.locator('#trouble')).to_contain_text('Open the address that it printed')
     assert again.answers() == {first: 'bear', second: 'fox'}
+
+
+def test_many_classes_a_lopsided_folder_and_a_file_that_is_gone(serve):
+    photos = write_photos('photos', 20, ['yak'])
+    served = serve(classes=[*(f'{letter} class' for letter in 'abcdefghijk'), 'yak'])
+    served.sync(*((image, None, 'yak') for image in range(20)))
+    served.sync((0, 'yak', None))
+    Path(photos[0]).unlink()
+    with opened(served.address, PHONE) as page:
+        expect(page.locator('#outlook')).to_contain_text('no better than calling every image “yak”')
+        expect(page.locator('.cursor')).to_have_attribute('data-picture', 'broken')
+        # With more classes than digits, the first digit has the likeliest class.
+        assert page.locator('#choices span').first.inner_text() == page.inner_text('.cursor b')
+        press(page, 'Enter', 'c')  # What cannot be seen cannot be confirmed.
+        expect(page.locator('#ending')).to_contain_text('at least 95.0% of the 20 labels')
+    assert served.answers()[photos[0]] == '(cannot tell)'

@@ -49,6 +49,8 @@ def test_only_its_own_page_is_answered_and_only_about_the_folder(serve):
         for headers in strangers:
             assert served.request(method, path, json=change, headers=headers).status_code == 403
     assert served.answers() == {}
+    link = {'Sec-Fetch-Site': 'cross-site', 'Sec-Fetch-Mode': 'navigate'}
+    assert served.request('GET', '', headers=link).ok
     tunnel = {'Host': 'localhost:9000', 'Origin': 'http://localhost:9000'}
     assert served.request('POST', 'api/sync', json=change, headers=tunnel).ok
 
