@@ -2,9 +2,7 @@
 """Measures the tables of docs/measurements/real_images.md, which explains the arguments."""
 
 import argparse
-import functools
 import itertools
-import runpy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,27 +12,39 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from more_itertools import chunked
 from PIL import Image
+from scipy.stats import mannwhitneyu
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 from adaprompt_plugin import Method
 from adaprompt_plugin.backbones import OpenCLIP
 from adaprompt_plugin.config.loading import read_config
-from adaprompt_plugin.evaluation.metrics import calibration_error, reliability
+from adaprompt_plugin.methods.core.harm import doubt
 from adaprompt_plugin.predict import outliers
 from adaprompt_plugin.registry import MODELS
+from adaprompt_plugin.stages import Pool, Restraint
 from adaprompt_plugin.utils.devices import peak_memory
+from adaprompt_plugin.utils.files import replacing
 
-BACKBONES = dict(b32='ViT-B-32-quickgelu', b16='ViT-B-16-quickgelu', rn50='RN50-quickgelu')
-IMAGES = dict(b16=700, rn50=800)  # Images per set, for backbones without given features.
-SETS = 'eurosat', 'dtd_72px', 'caltech101', 'pacs_sketch'
-DOMAINS = 'pacs_art_painting', 'pacs_photo'
-CORRUPTIONS = 'gaussian_noise', 'motion_blur', 'fog', 'contrast', 'jpeg_compression'
-CIFAR_IMAGES = {5: 1000, 3: 2000}  # By severity.
-SHAPES = 'Full', 'Few', 'Tail', 'One', 'Small'
+BACKBONES = dict(
+    b32=('ViT-B-32-quickgelu', 'openai'),
+    b16=('ViT-B-16-quickgelu', 'openai'),
+    siglip2=('ViT-B-16-SigLIP2', 'webli'),
+)
+FOUR = 'eurosat', 'dtd_72px', 'caltech101', 'pacs_sketch'
+SEVEN = (
+    *('brain_mri', 'elpv_solar', 'food101', 'gtsrb'),
+    *('intel_scenes', 'neu_steel', 'office_webcam_dslr'),
+)
+SETS = *FOUR, *SEVEN
+MOST_LOSS = dict(Full=1.5, Few=2, Tail=2, One=3, Small=3)  # What any set may lose, in points.
+SHAPES = tuple(MOST_LOSS)
+STAGES = read_config('auto', '_base_/methods').model.stages
 
 Play = Callable[[Method, Tensor], Tensor]
+Record = dict[str, Any]
 
 
 class ImageSet(NamedTuple):
@@ -46,7 +56,10 @@ class ImageSet(NamedTuple):
 def folders(shape: str, labels: np.ndarray, classes: int) -> Iterator[np.ndarray]:
     """The rows of each folder of this shape."""
     rows = np.arange(len(labels))
-    for seed in range(dict(Few=5, Tail=3, One=5, Repeated=2, Three=2).get(shape, 1)):
+    if shape == 'Each':
+        yield from (rows[labels == k] for k in np.flatnonzero(np.bincount(labels) >= 15))
+        return
+    for seed in range(dict(Few=5, Tail=3, One=5).get(shape, 1)):
         generator = np.random.default_rng(seed)
         order = generator.permutation(classes)
         yield {
@@ -57,7 +70,6 @@ def folders(shape: str, labels: np.ndarray, classes: int) -> Iterator[np.ndarray
             'Small': rows[:100],
             'Thin': np.unique(labels, return_index=True)[1],
             'Sorted': labels.argsort(kind='stable'),
-            'Three': rows[np.isin(labels, order[:3])],
             'Repeated': np.resize(rows[labels == order[0]], 10_000),
         }[shape]
 
@@ -70,49 +82,67 @@ def step(model: Method, features: Tensor, batch_size: int = 64) -> Tensor:
     return torch.cat([model.step(batch) for batch in features.split(batch_size)])
 
 
-def fit_other_half(model: Method, features: Tensor) -> Tensor:
-    """Each image is predicted by a model that was fitted without it."""
-    logits = torch.empty(len(features), len(model.classes))
-    for half in 0, 1:
-        model.reset()
-        model.fit(features[1 - half :: 2])
-        logits[half::2] = model.predict(features[half::2])
-    return logits
+def right(logits: Tensor, labels: np.ndarray) -> np.ndarray:
+    """100 for each image that gets its label, and 0 for the others."""
+    return 100.0 * (logits.argmax(dim=-1).numpy() == labels)
 
 
-def scores(logits: Tensor, labels: np.ndarray) -> tuple[float, float]:
-    """The accuracy and the calibration error."""
-    confidences, predicted = (part.numpy() for part in logits.softmax(dim=-1).max(dim=-1))
-    correct = predicted == labels
-    return 100 * correct.mean(), calibration_error(reliability(confidences, correct))
+def taught_fit(model: Method, features: Tensor, rows: np.ndarray, labels: np.ndarray) -> Tensor:
+    model.reset()
+    model.teach(features[rows], labels)
+    return model.fit(features)
+
+
+def chosen_labels(logits: Tensor, labels: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """The rows that people teach, for each of their ways and up to 5, 20 and 100 labels."""
+    rows, correct = np.arange(len(labels)), right(logits, labels) > 0
+    surest = logits.softmax(dim=-1).amax(dim=-1).argsort(descending=True, stable=True).numpy()
+    order = np.random.default_rng(0).permutation(logits.shape[1])
+    ways = [
+        ('Only mistakes', rows[~correct]),
+        ('Only easy ones', surest[correct[surest]]),
+        *(('Only one class', rows[labels == label]) for label in order[:2]),
+        ('Random', rows),
+    ]
+    for way, chosen in ways:
+        for count in sorted({min(count, len(chosen)) for count in (5, 20, 100)} - {0}):
+            yield way, chosen[:count]
 
 
 class Bench:
     """One backbone's features and models. What it has to encode is kept in `cache`."""
 
-    def __init__(self, real: Path, reference: Path, cache: Path, backbone: str = 'b32') -> None:
-        self.real, self.reference, self.cache, self.name = real, reference, cache, backbone
-        self.backbone = OpenCLIP(BACKBONES[backbone], 'openai')
-        self._contests: dict[tuple[str, ...], Any] = {}
+    def __init__(self, real: Path, cache: Path, backbone: str = 'b32') -> None:
+        self.real, self.cache, self.name = real, cache, backbone
+        self.backbone = OpenCLIP(*BACKBONES[backbone])
+        self.backbone.text.stores_features = True
+        self._selectors: dict[tuple[str, ...], Any] = {}
 
     def images(self, name: str) -> ImageSet:
-        given = self.name == 'b32' and name in SETS
-        path = (
-            self.real / f'features/{name}.npz' if given else self.cache / f'{self.name}_{name}.npz'
-        )
-        if not path.exists():
-            pictures, labels, classes = self._pictures(name)
-            self.cache.mkdir(parents=True, exist_ok=True)
-            np.savez(path, features=self._encode(pictures), labels=labels, classes=classes)
-        file = np.load(path)
-        features = torch.from_numpy(file['features']).float()
-        return ImageSet(features, file['labels'].astype(int), tuple(map(str, file['classes'])))
+        given = np.load(self.real / f'features/{name}.npz')
+        key = 'features' if self.name == 'b32' else self.name
+        features = given[key] if key in given else self.encoded(name, given['paths'])
+        classes = tuple(map(str, given['classes']))
+        return ImageSet(torch.from_numpy(features).float(), given['labels'].astype(int), classes)
+
+    def encoded(self, name: str, paths: Sequence[str]) -> np.ndarray:
+        if not (
+            path := self.cache / f'{name}.{self.name}{"_fast" * self.backbone.fast}.npy'
+        ).exists():
+            parts = []
+            for batch in chunked(paths, 64):
+                pictures = (Image.open(self.real / file).convert('RGB') for file in batch)
+                pixels = [pil_to_tensor(self.backbone.fit(picture)) for picture in pictures]
+                parts.append(self.backbone(torch.stack(pixels)))
+            with replacing(path) as file:
+                np.save(file, torch.cat(parts).numpy())
+        return np.load(path)
 
     def model(self, method: str, classes: tuple[str, ...], **options: Any) -> Method:
         cfg = read_config(method, '_base_/methods').model
         model = MODELS.build(dict(cfg, backbone=self.backbone, **options))
         if method == 'auto' and options.get('broad_templates', True):  # To encode each text once.
-            model.selector = self._contests.setdefault(classes, model.selector)
+            model.selector = self._selectors.setdefault(classes, model.selector)
         model.set_classes(classes)
         return model
 
@@ -123,217 +153,256 @@ class Bench:
         sets: Sequence[str] = SETS,
         shapes: Sequence[str] = SHAPES,
         **options: Any,
-    ) -> pd.DataFrame:
-        """For each set and shape, the mean gain over zero-shot and both calibration errors."""
-        records = []
+    ) -> Iterator[Record]:
+        """For each folder, zero-shot's accuracy, the gain over it, and that of the worst class."""
         for name in sets:
             features, labels, classes = self.images(name)
             model, plain = self.model(method, classes, **options), self.model('zeroshot', classes)
             for shape in shapes:
                 for rows in filter(len, folders(shape, labels, len(classes))):
                     model.reset()
-                    accuracy, error = scores(play(model, features[rows]), labels[rows])
-                    before, error_before = scores(plain.predict(features[rows]), labels[rows])
-                    records.append((name, shape, accuracy - before, error, before, error_before))
-        columns = ['set', 'shape', 'gain', 'error', 'zero-shot', 'its error']
-        return pd.DataFrame(records, columns=columns).groupby(['set', 'shape'], sort=False).mean()
-
-    def _pictures(self, name: str) -> tuple[list[Image.Image], np.ndarray, np.ndarray]:
-        if name.startswith('cifar'):
-            source, severity, corruption = name.split('_', 2)
-            count = CIFAR_IMAGES[int(severity)]
-            clean = np.load(self.reference / f'{source}_test.npz')
-            maker = runpy.run_path(str(self.reference / 'make_cifar_c.py'))
-            arrays = maker['corrupt'](clean['images'][:count], maker[corruption], int(severity))
-            return list(map(Image.fromarray, arrays)), clean['labels'][:count], clean['classes']
-        given = np.load(self.real / f'features/{name if name in SETS else "pacs_sketch"}.npz')
-        if name in SETS:
-            paths = [self.real / path for path in given['paths'][: IMAGES[self.name]]]
-        else:
-            paths = sorted((self.real / name.replace('_', '/', 1)).glob('*/*'))
-            paths = [paths[row] for row in np.random.default_rng(0).permutation(len(paths))]
-        labels = np.array([list(given['classes']).index(path.parent.name) for path in paths])
-        return [Image.open(path).convert('RGB') for path in paths], labels, given['classes']
-
-    def _encode(self, pictures: list[Image.Image]) -> np.ndarray:
-        pixels = torch.stack([pil_to_tensor(self.backbone.fit(picture)) for picture in pictures])
-        self.backbone.set_amp(True)
-        features = self.backbone(pixels)
-        self.backbone.set_amp(False)
-        return features.half().numpy()
+                    before = right(plain.predict(features[rows]), labels[rows])
+                    gains = right(play(model, features[rows]), labels[rows]) - before
+                    by_class = pd.Series(gains).groupby(labels[rows])
+                    worst = by_class.mean()[by_class.size() >= 15].min()
+                    record = dict(zero_shot=before.mean(), gain=gains.mean(), worst_class=worst)
+                    yield dict(set=name, shape=shape, **record)
 
 
-def show(title: str, results: pd.DataFrame, each_set: bool = False) -> None:
-    table = results.groupby('shape', sort=False).mean().T
-    gains = results['gain'].unstack(sort=False)
-    table.loc['worst set'] = gains.min()
-    table = pd.concat([table, gains]) if each_set else table
-    print(f'\n{title}\n{table.round(1).to_string()}', flush=True)
+# Each of these gives a backbone's records for a table.
 
 
-def main_table(bench: Bench) -> None:
-    show('auto, fit', bench.measure(), each_set=True)
-    show('auto, step', bench.measure(play=step), each_set=True)
-    show('auto, new images', bench.measure(play=fit_other_half))
+def main(bench: Bench) -> Iterator[Record]:
+    return bench.measure(shapes=[*SHAPES, 'Each'])
 
 
-def rivals(bench: Bench) -> None:
-    for method in 'transclip', 'stata':
-        show(method, bench.measure(method))
+def stream(bench: Bench) -> Iterator[Record]:
+    return bench.measure(play=step, shapes=[*SHAPES, 'Each', 'Sorted'])
 
 
-def safety(bench: Bench) -> None:
-    show('One image a class', bench.measure(shapes=['Thin']), each_set=True)
-    show('Streams', bench.measure(play=step, shapes=['Sorted', 'Repeated']), each_set=True)
-    one_by_one = functools.partial(step, batch_size=1)
-    show('Batch size 1', bench.measure(play=one_by_one, shapes=[*SHAPES, 'Sorted']), each_set=True)
+def others(bench: Bench) -> Iterator[Record]:
+    for method in 'auto_unrestrained', 'transclip', 'stata':
+        yield from (dict(record, row=method) for record in bench.measure(method))
 
 
-def after_one_class(bench: Bench) -> None:
-    """The first 512 images of other classes, after 10,000 of one class."""
+def ablation(bench: Bench) -> Iterator[Record]:
+    rows: dict[str, Any] = {'Everything': {}, 'No broad templates': dict(broad_templates=False)}
+    for stage in 'ClassShares', 'ClassMeans', 'EvenDiscriminant', 'NeighbourVote', 'Restraint':
+        rows[f'No {stage}'] = dict(stages=[other for other in STAGES if other.type != stage])
+    for row, options in rows.items():
+        yield from (dict(record, row=row) for record in bench.measure(**options))
+
+
+def later(bench: Bench) -> Iterator[Record]:
+    """The classifier that a fit to half of a folder leaves, on the other half of the whole set."""
     for name in SETS:
         features, labels, classes = bench.images(name)
         model, plain = bench.model('auto', classes), bench.model('zeroshot', classes)
-        for rows in folders('Repeated', labels, len(classes)):
-            later = np.flatnonzero(labels != labels[rows[0]])[:512]
-            model.reset()
-            step(model, features[rows])
-            logits = model.predict(features[later]), step(model, features[later])
-            before = scores(plain.predict(features[later]), labels[later])[0]
-            gains = [scores(part, labels[later])[0] - before for part in logits]
-            print('After one class of {}: predict {:+.1f}, step {:+.1f}'.format(name, *gains))
+        before = right(plain.predict(features[1::2]), labels[1::2]).mean()
+        for shape in SHAPES:
+            for rows in folders(shape, labels, len(classes)):
+                model.reset()
+                model.fit(features[rows[rows % 2 == 0]])
+                gain = right(model.predict(features[1::2]), labels[1::2]).mean() - before
+                yield dict(set=name, shape=shape, gain=gain)
 
 
-def teaching(bench: Bench) -> None:
-    """Accuracy on the untaught images. The label budget is max(20, 2 x classes)."""
-    records = []
+def settings(bench: Bench) -> Iterator[Record]:
+    """The gains under other options of `Restraint`, the last stage that changes untaught labels."""
+    for name in SETS:
+        features, labels, classes = bench.images(name)
+        model = bench.model('auto', classes, stages=STAGES[:5])
+        text = bench.backbone.logit_scale * model.prompts.untouched[0]
+        for shape in *SHAPES, 'Each':
+            for rows in filter(len, folders(shape, labels, len(classes))):
+                model.reset()
+                unit, logits = F.normalize(features[rows]), model.fit(features[rows])
+                before = right(unit @ text.T, labels[rows]).mean()
+                for options in itertools.product((0.18, 0.23, 0.28, 0.33), (0.05, 0.095, 0.2, 1)):
+                    (stage := Restraint(*options)).start(text)
+                    stage.fit(pool := Pool(unit, text, logits, logits, logits))
+                    gain = right(pool.logits, labels[rows]).mean() - before
+                    yield dict(set=name, shape=shape, options=str(options), gain=gain)
+
+
+def teaching(bench: Bench) -> Iterator[Record]:
+    """The gain over untaught `auto` on the whole folder, and the accuracy on the other images."""
     for name in SETS:
         features, labels, classes = bench.images(name)
         model, budget = bench.model('auto', classes), max(20, 2 * len(classes))
-        suggested = model.suggest(features, 4 * budget).numpy()
-        trials = [('None', suggested[:0], 0)]
-        trials += [(f'Suggested x{n}', suggested[: int(n * budget)], 0) for n in (0.5, 1, 2, 4)]
-        for generator in map(np.random.default_rng, range(3)):
-            drawn = generator.permutation(len(labels))
-            trials += [(f'Random x{n}', drawn[: n * budget], 0) for n in (1, 4)]
-            mistakes = generator.integers(1, len(classes), budget) * (
-                generator.permutation(budget) < budget / 10
+        suggested, untaught = model.suggest(features, budget).numpy(), model.fit(features)
+        trials = [(way, rows, labels[rows]) for way, rows in chosen_labels(untaught, labels)]
+        trials.append(('Suggested', suggested, labels[suggested]))
+        for generator in map(np.random.default_rng, range(2)):
+            slips = generator.permutation(budget) < budget / 10
+            given = labels[suggested] + slips * generator.integers(1, len(classes), budget)
+            trials.append(('Suggested, a tenth wrong', suggested, given % len(classes)))
+        for way, rows, given in trials:
+            after = right(taught_fit(model, features, rows, given), labels)
+            gain = after.mean() - right(untaught, labels).mean()
+            yield dict(set=name, row=way, gain=gain, others=np.delete(after, rows).mean())
+
+
+def added_classes(bench: Bench) -> Iterator[Record]:
+    """A fifth of the classes, and their images, come after the others have been taught."""
+    for name in SETS:
+        features, labels, classes = bench.images(name)
+        if (first := len(classes) - max(1, len(classes) // 5)) < 2:
+            continue
+        model, early = bench.model('auto', classes), np.flatnonzero(labels < first)
+        untaught = right(model.fit(features), labels)
+        narrow = bench.model('auto', classes[:first], broad_templates=False)
+        suggested = early[narrow.suggest(features[early], 100).numpy()]
+        for rows in (suggested[:count] for count in (5, 20, 100)):
+            gains = right(taught_fit(model, features, rows, labels[rows]), labels) - untaught
+            yield dict(set=name, gain=gains.mean(), added=gains[labels >= first].mean())
+
+
+def confidence(bench: Bench) -> Iterator[Record]:
+    """The mean confidence less the accuracy, and how well confidence sorts right from wrong."""
+    for name in SETS:
+        features, labels, classes = bench.images(name)
+        model, nothing = bench.model('auto', classes), np.arange(0)
+        trials = {'No labels': (model.fit(features), nothing)}
+        doubted = bool(doubt(model.findings()))
+        zero_shot = right(model.predict_untouched(features), labels).mean()
+        suggested = model.suggest(features, 40).numpy()
+        for row, rows in ('40 suggested', suggested), ('40 random', np.arange(40)):
+            trials[row] = taught_fit(model, features, rows, labels[rows]), rows
+        if bench.backbone.text.packable:  # Its templates would take long with other text towers.
+            trials['Unrestrained'] = (
+                bench.model('auto_unrestrained', classes).fit(features),
+                nothing,
             )
-            trials.append(('Suggested x1, a tenth wrong', suggested[:budget], mistakes))  # type: ignore[arg-type]
-        for trial, rows, wrong in trials:
-            model.reset()
-            model.teach(features[rows], (labels[rows] + wrong) % len(classes))
-            others = np.setdiff1d(np.arange(len(labels)), rows)
-            records.append((trial, name, *scores(model.fit(features)[others], labels[others])))
-    _by_set(records, ['accuracy', 'calibration error'])
+        for row, (logits, rows) in trials.items():
+            correct = np.delete(right(logits, labels), rows)
+            sure = np.delete(100 * logits.softmax(dim=-1).amax(dim=-1).numpy(), rows)
+            record = dict(excess=sure.mean() - correct.mean(), auroc=auroc(sure, correct > 0))
+            yield dict(set=name, row=row, zero_shot=zero_shot, doubted=doubted, **record)
 
 
-def rejecting(bench: Bench) -> None:
-    """Measure rejection with a third of the classes unlisted (five seeds), and with none."""
-    records = []
+def rejecting(bench: Bench) -> Iterator[Record]:
+    """A third of the classes are left off the list, or a fit to this set meets the other sets."""
     for name in SETS:
         features, labels, classes = bench.images(name)
         features, model = F.normalize(features), bench.model('auto', classes)
-        for seed in [*range(5), None]:
-            order = np.random.default_rng(seed).permutation(len(classes))
-            kept = np.sort(order[0 if seed is None else round(len(classes) / 3) :])
-            model.set_classes([classes[label] for label in kept])
-            model.choose_templates(features)
-            score = outliers.belonging(features, model.text_logits(features)).numpy()
-            own, others = score[np.isin(labels, kept)], score[~np.isin(labels, kept)]
-            found = {
-                f'Own rejected, {"none" if seed is None else "a third"} off': own
-                < outliers.THRESHOLD
-            }
-            if len(others):
-                found |= {
-                    'AUROC': others[:, None] < own,
-                    'Outliers rejected': others < outliers.THRESHOLD,
-                }
-            records += [(figure, name, 100 * hits.mean()) for figure, hits in found.items()]
-    _by_set(records, ['percent'])
+        model.fit(features[::2])
+        logits, fitted = model.text_logits(features), model.stage_chain.features
+        found = [('Own, no class off', outliers.belonging(features, logits) < outliers.THRESHOLD)]
+        for other in SETS:
+            new = F.normalize(bench.images(other).features[1:600:2])
+            row = 'Foreign, the same set' if other == name else 'Foreign, another set'
+            found.append((row, outliers.foreign(new, fitted, model)))
+        for seed in range(5 if len(classes) > 2 else 0):
+            kept = np.random.default_rng(seed).permutation(len(classes))[round(len(classes) / 3) :]
+            score, own = outliers.belonging(features, logits[:, kept]), np.isin(labels, kept)
+            yield dict(set=name, row='AUROC', percent=auroc(score.numpy(), own))
+            rejected = score < outliers.THRESHOLD
+            found += [('Own, a third off', rejected[own]), ('Outliers', rejected[~own])]
+        for row, mask in found:
+            yield dict(set=name, row=row, percent=100 * float(mask.float().mean()))
 
 
-def _by_set(records: Sequence[Any], columns: list[str]) -> None:
-    frame = pd.DataFrame(records, columns=['row', 'set', *columns])
-    for column in columns:
-        table = frame.pivot_table(column, 'row', 'set', sort=False)
-        print(f'\n{column}\n{table.assign(mean=table.mean(axis=1)).round(1).to_string()}')
-
-
-def domains(bench: Bench) -> None:
-    for play in fit, step:
-        show(f'Other domains, {play.__name__}', bench.measure(play=play, sets=DOMAINS), True)
-
-
-def cifar(bench: Bench) -> None:
-    for source in 'cifar10_5', 'cifar10_3', 'cifar100_5':
-        sets = [f'{source}_{corruption}' for corruption in CORRUPTIONS]
-        for method in 'auto', 'adaprompt_plus':
-            results = bench.measure(method, step, sets, ['Full', 'Sorted', 'Three'])
-            show(f'{source}, {method}', results)
-
-
-def ablation(bench: Bench) -> None:
-    stages = read_config('auto', '_base_/methods').model.stages
-    show('Templates alone', bench.measure(stages=[]))
-    show('Stages alone', bench.measure(broad_templates=False))
-    for stage in stages[:-1]:
-        show(f'No {stage.type}', bench.measure(stages=[s for s in stages if s is not stage]))
-    show('No LocalPrior', bench.measure(play=step, shapes=['Full', 'Sorted'], stages=stages[:-1]))
-
-
-def held_out(bench: Bench) -> None:
-    """Each set's gain with the options that do best on the other three, over all shapes."""
-    gains = {}
-    for options in itertools.product((0.25, 0.5, 0.75), (0.12, 0.25, 0.5), (5, 10, 20)):
-        stages = read_config('auto', '_base_/methods').model.stages
-        stages[0].debias, stages[1].strength, stages[3].neighbours = options
-        gains[options] = bench.measure(stages=stages)
-    chosen = []
+def fast(bench: Bench) -> Iterator[Record]:
+    """The first 100 images of each set, with and without `--fast`."""
     for name in SETS:
-        best = max(gains, key=lambda options: gains[options]['gain'].drop(name).mean())
-        print(f'Without {name}: debias, strength and neighbours are {best}')
-        chosen.append(gains[best].loc[[name]])
-    show('Chosen without the set', pd.concat(chosen), each_set=True)
+        features, labels, classes = bench.images(name)
+        exact = right(bench.model('auto', classes).fit(features[:100]), labels[:100]).mean()
+        model = MODELS.build(dict(type='Auto', backbone=bench.backbone))
+        model.set_fast(True)
+        model.set_classes(classes)
+        quick = bench.encoded(name, np.load(bench.real / f'features/{name}.npz')['paths'][:100])
+        gain = right(model.fit(torch.from_numpy(quick)), labels[:100]).mean() - exact
+        model.set_fast(False)
+        yield dict(set=name, shape='Small', gain=gain)
 
 
-def scale(bench: Bench) -> None:
+def scale(bench: Bench) -> Iterator[Record]:
     """100,000 images, made from Caltech101's features and noise."""
     features, _, classes = bench.images('caltech101')
-    features = torch.nn.functional.normalize(features).repeat(67, 1)[:100_000]
+    features = F.normalize(features).repeat(67, 1)[:100_000]
     features += 0.02 * torch.randn(features.shape, generator=torch.Generator().manual_seed(0))
     model, started = bench.model('auto', classes), time.process_time()
     model.fit(features)
     fitted = time.process_time()
     bench.backbone(torch.zeros(100, 3, 224, 224, dtype=torch.uint8))
-    encoding = 1000 * (time.process_time() - fitted)
-    memory = peak_memory(torch.device('cpu')) / 2**30
-    print(f'CPU seconds: {fitted - started:.0f} to fit, {encoding:.0f} to encode. {memory:.1f} GiB')
+    encoding, memory = 1000 * (time.process_time() - fitted), peak_memory(torch.device('cpu'))
+    yield dict(percent_of_encoding=100 * (fitted - started) / encoding, gib=memory / 2**30)
 
 
-TABLES = dict(
-    main=main_table,
-    rivals=rivals,
-    safety=safety,
-    after_one_class=after_one_class,
-    domains=domains,
-    teaching=teaching,
-    rejecting=rejecting,
-    cifar=cifar,
-    ablation=ablation,
-    held_out=held_out,
-    scale=scale,
-)
+def auroc(scores: np.ndarray, high: np.ndarray) -> float:
+    if high.all() or not high.any():
+        return np.nan
+    return 100 * mannwhitneyu(scores[high], scores[~high]).statistic / (high.sum() * (~high).sum())
+
+
+# These print the records of all the backbones.
+
+
+def show_gains(records: pd.DataFrame) -> None:
+    rows = ['model', 'row'] if 'row' in records else ['model']
+    shaped, each = (records[(records['shape'] == 'Each') == wanted] for wanted in (False, True))
+    by_set = shaped.pivot_table('gain', [*rows, 'set'], 'shape', sort=False)
+    show(by_set.groupby(rows, sort=False).agg(['mean', 'min']))
+    if len(each):
+        losing = each.assign(lose_10=each.gain <= -10).groupby('model', sort=False)
+        show(losing.agg(dict(gain=['size', 'mean', 'min'], lose_10='sum')))
+    if 'row' not in records:
+        full = records[records['shape'] == 'Full'].set_index(['model', 'set'])
+        show(by_set.join(full.filter(['zero_shot', 'worst_class'])))
+
+
+def show_held_out(records: pd.DataFrame) -> None:
+    """Each set's gains with the options that do best on the other ten, where harm counts most."""
+
+    def merit(tried: pd.DataFrame) -> float:
+        gains = tried.pivot_table('gain', ['model', 'set'], 'shape')[list(SHAPES)]
+        each = tried.gain[tried['shape'] == 'Each']
+        too_much = -(gains + pd.Series(MOST_LOSS)).clip(upper=0).sum(axis=None)
+        return (
+            gains.mean(axis=None) - too_much / 5 - (each <= -25).sum() - 20 * (each <= -10).mean()
+        )
+
+    chosen = []
+    for name in records['set'].unique():
+        best = records[records['set'] != name].groupby('options').apply(merit).idxmax()
+        print(f'Without {name}, evidence and allowance are {best}.')
+        chosen.append(records[(records['set'] == name) & (records['options'] == best)])
+    show_gains(pd.concat(chosen))
+
+
+def show_by_set(records: pd.DataFrame) -> None:
+    rows = ['row', 'model'] if 'row' in records else ['model']
+    for column in records.columns.drop([*rows, 'set']):
+        table = records.astype({column: float}).pivot_table(column, rows, 'set', sort=False)
+        trials = records.groupby(rows)[column]
+        means = dict(seven=table[list(table.columns.intersection(SEVEN))].mean(axis=1))
+        means |= dict(mean=table.mean(axis=1), lowest=trials.min(), highest=trials.max())
+        print(f'\n{column}', end='')
+        show(table.rename(columns=lambda name: name[:7]).assign(**means))
+
+
+def show(table: pd.DataFrame) -> None:
+    print(f'\n{table.round(1).to_string()}', flush=True)
+
+
+TABLES = {
+    **{table: show_gains for table in (main, stream, later, others, ablation, fast)},
+    **{table: show_by_set for table in (teaching, added_classes, confidence, rejecting)},
+    settings: show_held_out,
+    scale: show,
+}
 
 if __name__ == '__main__':
+    by_name = {table.__name__: table for table in TABLES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('real', type=Path, metavar='REAL')
-    parser.add_argument('reference', type=Path, metavar='REFERENCE')
-    parser.add_argument('tables', nargs='+', choices=TABLES)
-    parser.add_argument('--backbone', choices=BACKBONES, default='b32')
+    parser.add_argument('tables', nargs='+', choices=by_name)
+    parser.add_argument('--backbones', nargs='+', choices=BACKBONES, default=list(BACKBONES))
     parser.add_argument('--cache', type=Path, default=Path('work_dirs/auto_figures'))
     args = parser.parse_args()
-    bench = Bench(args.real, args.reference, args.cache, args.backbone)
-    for table in args.tables:
-        TABLES[table](bench)
+    benches = [Bench(args.real, args.cache, name) for name in args.backbones]
+    for table in map(by_name.__getitem__, args.tables):
+        print(f'\n# {table.__name__}')
+        found = [dict(record, model=bench.name) for bench in benches for record in table(bench)]
+        TABLES[table](pd.DataFrame(found))

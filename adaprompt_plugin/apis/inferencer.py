@@ -19,6 +19,7 @@ from ..classes.phrases import Classes, described, phrases_of
 from ..images.catalog import Catalog
 from ..images.sources import Source, as_rgb_source
 from ..methods import Method
+from ..methods.core.harm import doubt
 from ..methods.core.state import State, read_state
 from ..methods.core.teaching import Teacher
 from ..predict.folder import Folder
@@ -189,6 +190,8 @@ class AdaPromptInferencer(BaseInferencer):
             folder.on_unreadable = results.note if skip_unreadable else None
             generator = torch.Generator().manual_seed(self._seed)  # As in `Method.fit`.
             folder.fit(results, torch.randperm(len(images), generator=generator).numpy())
+            if advice := doubt(self.model.findings()):
+                self._warn_once('doubt', f'In this folder, {advice}, with `teach` or `Review`.')
         return self.postprocess(results.in_order(), None, return_datasamples)
 
     def teach(

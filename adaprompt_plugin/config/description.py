@@ -18,6 +18,7 @@ from ..methods.core.description import describe_model
 from ..registry import DATASETS, MODELS
 from ..streams.loading import STOCK_COLLATES, StreamLoader
 from ..streams.protocol import Protocol
+from ..upgrades.old_files import upgrade_method
 from ..utils.errors import UserError
 from ..utils.files import file_digest
 from .defaults import Settings, fill_defaults, plain, protocol_of, resolve, resolve_dataset
@@ -129,6 +130,7 @@ def with_defaults(stored: Settings) -> Settings:
     """Return settings from a file, plus the defaults of the options that were added since."""
     defaults = RunDescription().settings
     settings = stored | {key: value for key, value in defaults.items() if key not in stored}
+    settings['method'] = upgrade_method(settings['method'])
     for key, registry in dict(method=MODELS, backbone=MODELS, dataset=DATASETS).items():
         settings[key] = fill_defaults(registry, settings[key])
     return settings | dict(protocol=defaults['protocol'] | settings['protocol'])

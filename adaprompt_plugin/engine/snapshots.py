@@ -1,6 +1,7 @@
 """Each stream has a snapshot file, from which a run resumes and collects its predictions."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,14 @@ def describe_change(changed: dict[str, tuple[Any, Any]]) -> str:
     (key, (then, now)), *others = changed.items()
     rest = f' (and other {abridge((name for name, _ in others), 3)})' if others else ''
     return f'{key}={then!r:.80}, not {now!r:.80}{rest}'
+
+
+def method_so_far(work_dir: Path) -> Settings:
+    """The method of a work directory's snapshots. `Snapshots` reports one that is damaged."""
+    for path in sorted((work_dir / SNAPSHOTS).glob(SNAPSHOT_NAMES)):
+        with suppress(UserError):
+            return read_tensors(path, KIND, FORMAT)['settings']['method']
+    return {}
 
 
 class Snapshots:

@@ -39,3 +39,17 @@ def rank_views(logits: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
 def mean_text(text: Tensor) -> Tensor:
     """Average the text features of several prompts into one unit feature per class."""
     return F.normalize(text.mean(dim=0), dim=-1)
+
+
+def ramp(value: Tensor, start: float, end: float) -> Tensor:
+    """0 up to `start`, 1 from `end` on, and a straight line between them."""
+    return ((value - start) / (end - start)).clamp(0, 1)
+
+
+def scale_for_confidence(logits: Tensor, confidence: Tensor) -> Tensor:
+    """The factor, from 1/256 to 4, that gives `logits` this mean confidence. It bisects."""
+    gaps, exponent = logits - logits.amax(dim=-1, keepdim=True), logits.new_full((), -3.0)
+    for halving in range(1, 11):
+        reached = (2**exponent * gaps).exp().sum(dim=-1).reciprocal().mean()
+        exponent = exponent + (confidence - reached).sign() * 5 / 2**halving
+    return 2**exponent

@@ -7,11 +7,11 @@ from torch import Tensor
 from .formulas import TINY
 from .neighbours import nearest, undirected
 
-NEIGHBOURS, ROUNDS, OWN_SHARE = 10, 3, 0.3
+NEIGHBOURS = 10
 SHRINKAGE = 0.3
-LOGITS_WEIGHT = 0.5
+LOGITS_WEIGHT = 0.25
 SHARPNESS = 3
-LABEL_NOISE = 0.1  # The noise variance of a label. The kernel's own variance is 1.
+LABEL_NOISE = 0.2  # The noise variance of a label. The kernel's own variance is 1.
 
 
 def half_whitened(features: Tensor) -> Tensor:
@@ -21,14 +21,14 @@ def half_whitened(features: Tensor) -> Tensor:
     return F.normalize(centred @ axes * (variances + SHRINKAGE * variances.mean() + TINY) ** -0.25)
 
 
-def smoothed(values: Tensor, points: Tensor, rounds: int = ROUNDS) -> Tensor:
+def smoothed(values: Tensor, points: Tensor, own_share: float, rounds: int = 3) -> Tensor:
     """Mix each row of `values` with its neighbours' rows. Mutual neighbours count double."""
     rows = nearest(points, NEIGHBOURS)[1]
     own = torch.arange(len(rows), device=rows.device)[:, None, None]
     graph = undirected(torch.where((rows[rows] == own).any(dim=-1), 0.5, 0.25), rows)
     total, mixed = graph @ torch.ones_like(values[:, :1]) + TINY, values
     for _ in range(rounds):
-        mixed = torch.lerp(graph @ mixed / total, values, OWN_SHARE)
+        mixed = torch.lerp(graph @ mixed / total, values, own_share)
     return mixed
 
 
@@ -37,9 +37,10 @@ def cluster_embeddings(features: Tensor, logits: Tensor) -> Tensor:
     logits = logits - logits.mean(dim=0)
     logits = F.normalize(logits - logits.mean(dim=-1, keepdim=True))
     points = F.normalize(torch.cat([half_whitened(features), LOGITS_WEIGHT * logits], dim=-1))
-    return F.normalize(smoothed(points, points))
+    return F.normalize(smoothed(points, points, own_share=0.5))
 
 
 def kernel(some: Tensor, others: Tensor) -> Tensor:
-    """The covariance of a Gaussian process over `cluster_embeddings`."""
-    return (SHARPNESS * (some @ others.T - 1)).exp()
+    """The covariance of a Gaussian process over `cluster_embeddings`: half linear, half local."""
+    cosines = some @ others.T
+    return (cosines + (SHARPNESS * (cosines - 1)).exp()) / 2

@@ -4,13 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..methods import Method
+from ..methods.core.harm import LEAST_RECOGNITION
+from ..ops.familiarity import Familiarity
 from ..ops.formulas import TINY
+from ..ops.recognition import recognition, seen_classes
 from ..ops.similarity import half_whitened, smoothed
 
 THRESHOLD = 0.35  # Below this, an image counts as an outlier.
 FEWEST_IMAGES = 20  # Fewer images say too little about what is usual.
 LEAST_USUAL = 0.1  # In a folder of one class, no image stands out for it.
-ROUNDS = 6
+OWN_SHARE, ROUNDS = 0.3, 6
+NEARLY_ALL = 0.9
 
 
 def belonging(features: Tensor, logits: Tensor) -> Tensor:
@@ -24,5 +29,20 @@ def belonging(features: Tensor, logits: Tensor) -> Tensor:
     # The image's similarity to the most confident images of its class.
     typical = F.normalize(probabilities.pow(4).T @ points)
     likeness = (points @ typical.T * probabilities).sum(dim=-1)
-    signs = smoothed(torch.stack([lead, lead, rank, likeness], dim=-1), points, ROUNDS)
+    signs = smoothed(torch.stack([lead, lead, rank, likeness], dim=-1), points, OWN_SHARE, ROUNDS)
     return (signs / signs.quantile(0.75, dim=0).clamp(min=LEAST_USUAL)).mean(dim=-1)
+
+
+def foreign(features: Tensor, fitted: Tensor, model: Method) -> Tensor:
+    """If most of a folder is unlike the images that the model was `fitted` on, a mask of those.
+
+    `belonging` cannot notice this, since its standard is the folder itself.
+    """
+    none = torch.zeros_like(features[:, 0], dtype=torch.bool)
+    if not (familiarity := Familiarity.of(fitted)):
+        return none
+    unfamiliar = familiarity.unfamiliar(features)
+    # Images of a class that the fitted ones lacked are unfamiliar too, but the model knows them.
+    lacked_classes = seen_classes(model.text_logits(fitted)) < NEARLY_ALL
+    known = recognition(model.zero_shot(features)) >= LEAST_RECOGNITION
+    return unfamiliar if unfamiliar.float().mean() > 0.5 and not (lacked_classes & known) else none

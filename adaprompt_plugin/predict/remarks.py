@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..methods import Method
+from ..methods.core.harm import doubt
 from ..utils.errors import abridge
 from .inputs.true_labels import UNLABELLED
 from .job import Job, Plan
@@ -24,6 +25,8 @@ def doubts(job: Job, plan: Plan, model: Method, predictions: Predictions) -> Ite
         yield f'This run never adapted: {advice}'
     if not job.no_adapt and model.updates and (advice := model.harm_advice(labels)):
         yield f'Warning: {advice}'
+    if not job.no_adapt and (advice := doubt(model.findings())):
+        yield f'Warning: {advice}, with `adaprompt review` or --teach.'
     checked = plan.taught.sample
     if checked and checked != random_sample(predictions, plan.taught)[: len(checked)]:
         yield 'The checked sample was drawn from other files, and says nothing of new ones.'
@@ -41,7 +44,7 @@ def omissions(job: Job, plan: Plan, model: Method, report: Report) -> Iterator[s
     if plan.labels and (unused := plan.labels.unused):
         yield f'Rows of {job.labels} that name none of the images: {abridge(unused, 3)}.'
     replaced = dict.fromkeys(plan.taught.replaced)
-    if absent := [row.path for row in plan.taught.absent if row.path not in replaced]:
+    if absent := [row.path or row.place for row in plan.taught.absent if row.path not in replaced]:
         yield f'Rows of {job.teach} that name no image: {abridge(absent, 3)}.'
     if replaced:
         yield f'Changed since {job.teach} labelled them, and so not taught: {abridge(replaced, 3)}.'

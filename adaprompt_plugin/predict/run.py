@@ -47,6 +47,7 @@ def _run(job: Job, plan: Plan, model: Method) -> Report:
     show(device_notice(model.backbone.device))
     show(f'Images: {len(plan.inputs.paths):,}. Classes: {abridge(map(repr, model.classes))}.\n')
 
+    fitted = model.stage_chain.features if model.stage_chain else None  # Those of loaded state.
     _teach(job, plan, model)
     if job.save_state:
         refuse_losing_labels(job.save_state, model)
@@ -55,7 +56,7 @@ def _run(job: Job, plan: Plan, model: Method) -> Report:
     known = (predictions.taught != UNLABELLED) & ~plan.taught.given
     plan.taught.labels[np.flatnonzero(known)] = predictions.taught[known]
     if job.reject:
-        _reject(folder, predictions)
+        _reject(folder, predictions, fitted)
     report = make_report(predictions, plan.labels, model.updates, plan.taught) | model.findings()
     report |= model.backbone.speed_settings
     for row in np.flatnonzero(plan.taught.checked).tolist():  # The report has scored the sample.
@@ -118,13 +119,16 @@ def _predict(job: Job, plan: Plan, model: Method) -> tuple[Folder, Predictions]:
 
 
 @torch.no_grad()
-def _reject(folder: Folder, predictions: Predictions) -> None:
+def _reject(folder: Folder, predictions: Predictions, fitted: torch.Tensor | None) -> None:
     rows, features = folder.features()
     if len(rows) < outliers.FEWEST_IMAGES:
         tell('Too few of the images could be read for --reject.')
         return
     features = F.normalize(features)
     scores = outliers.belonging(features, folder.model.text_logits(features)).cpu().numpy()
+    if fitted is not None and (foreign := outliers.foreign(features, fitted, folder.model)).any():
+        tell('Most of these images are unlike those that the state was fitted on.')
+        scores[foreign.cpu().numpy()] = 0
     predictions.belonging = np.zeros(len(predictions.paths))
     predictions.belonging[rows], predictions.rejected[rows] = scores, scores < outliers.THRESHOLD
     predictions.rejected[predictions.taught != UNLABELLED] = False

@@ -14,10 +14,14 @@ from ..classes.phrases import Classes, class_features, wordings
 from ..utils.log import info
 from .distinct_texts import filled
 
-PROBES = 32  # Templates are compared on this many classes, so the cost does not grow with more.
+NEUTRAL = [['thing']]  # The word on which templates are compared, unless on some of the classes.
 MOST_SELECTED, FEWEST_SELECTED = 16, 8  # Only the selected templates are encoded for every class.
+# A tower that cannot pack its texts pays about a third of an image for each. It gets fewer
+# templates, and only as many texts as cost a quarter of the images' encoding.
+MOST_UNPACKED, FREE_TEXTS, TEXTS_PER_IMAGE = 4, 64, 0.75
+MANY_CLASSES = 32
 MOST_TEXTS = 8192  # With many classes, this limit on their texts selects fewer templates.
-LEAD = 0.25  # Under --fast, a template must lead by this many logits to replace a selected one.
+LEAD = 0.25  # Where speed counts, a template must lead by so many logits to replace another.
 OWN_SHARE = 0.3  # The method's own templates always keep this share of the weight.
 ROWS = TEXTS = TOKENS = 1024  # Images compared, texts packed and tokens encoded at once.
 
@@ -114,10 +118,15 @@ BROAD_TEMPLATES = (
 
 
 class TemplateSelector:
-    """Weights templates by how well they describe some images. Text features are cached."""
+    """Weights templates by how well they describe some images. Text features are cached.
 
-    def __init__(self, backbone: Backbone, own: Sequence[str], others: Sequence[str]) -> None:
-        self.backbone, self.own = backbone, own
+    Templates are filled with at most `probes` class names to be compared, or with a neutral word.
+    """
+
+    def __init__(
+        self, backbone: Backbone, own: Sequence[str], others: Sequence[str], probes: int = 0
+    ) -> None:
+        self.backbone, self.own, self.probes = backbone, own, probes
         self.candidates = list(dict.fromkeys([*own, *others]))
         self.templates = self.candidates
         self.names: list[list[str]] = []
@@ -128,27 +137,30 @@ class TemplateSelector:
         if (names := wordings(classes)) != self.names:
             self.names, self._encoded = names, {}
             self.templates = self._fitting_templates()
-        self._probed = slice(None, None, math.ceil(len(names) / PROBES))
+        self._probed = slice(None, None, math.ceil(len(names) / (self.probes or len(names))))
         if from_file is not None:
             for features in (from_file, from_file[self._probed]):
                 self._encoded[self.own[0], len(features)] = features
 
     def weights(
-        self, features: Tensor, logits: Tensor, current: Container[str] = ()
+        self, features: Tensor, logits: Tensor, images: int, current: Container[str] = ()
     ) -> dict[str, float]:
         """The selected templates, best first, weighted by the softmax of their mean top logits.
 
         Each image is weighted by the probability that its `logits` give to the compared classes.
-        `current` holds the templates that are selected so far.
+        `features` are a sample of `images` images. `current` holds the templates selected so far.
         """
+        if len(self.templates) == 1 or not (count := self._affordable(images)):
+            return dict.fromkeys(self.own, 1 / len(self.own))
         probed = self._probed
-        probes = self._encode(self.templates, self.names[probed])
+        probes = self._encode(self.templates, self.names[probed] if self.probes else NEUTRAL)
         tops = [torch.einsum('nd,tcd->ntc', part, probes).amax(-1) for part in features.split(ROWS)]
         relevance = logits.log_softmax(dim=-1)[:, probed].logsumexp(dim=-1).softmax(dim=0)
         scores = self.backbone.logit_scale * relevance @ torch.cat(tops)
-        count = min(MOST_SELECTED, max(FEWEST_SELECTED, MOST_TEXTS // len(self.names)), len(scores))
-        # Under --fast, a near tie is not worth encoding another template for many classes.
-        keep_current = self.backbone.fast and len(self.names) > PROBES
+        # Where speed counts, a near tie is not worth encoding another template for many classes.
+        keep_current = len(self.names) > MANY_CLASSES and (
+            self.backbone.fast or not self.backbone.text.packable
+        )
         bonus = [LEAD * (keep_current and template in current) for template in self.templates]
         selected = (scores + scores.new_tensor(bonus)).topk(count).indices
         best, order = scores[selected].sort(descending=True, stable=True)
@@ -164,6 +176,15 @@ class TemplateSelector:
         )
         own = self._encode(self.own, self.names).mean(dim=0)
         return F.normalize(weighted.lerp(own, OWN_SHARE), dim=-1)
+
+    def _affordable(self, images: int) -> int:
+        """How many templates to encode for every class."""
+        if self.backbone.text.packable or self.probes:
+            count = min(MOST_SELECTED, max(FEWEST_SELECTED, MOST_TEXTS // len(self.names)))
+        else:
+            texts = FREE_TEXTS + TEXTS_PER_IMAGE * images
+            count = min(MOST_UNPACKED, int(texts / sum(map(len, self.names))))
+        return min(count, len(self.templates))
 
     def _fitting_templates(self) -> list[str]:
         """The candidate templates, without those that are too long for some class."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.formulas import TINY
@@ -27,6 +28,10 @@ class Stage:
     def classify(self, features: Tensor, logits: Tensor) -> Tensor:
         """The corrected logits of any images. It changes nothing."""
         return logits
+
+    def classify_next(self, features: Tensor, logits: Tensor) -> Tensor:
+        """Like `classify`, for the next images of the stream, which resemble the pool's."""
+        return self.classify(features, logits)
 
     def follow(self, logits: Tensor, fitted: bool) -> Tensor:
         """Make a final correction to a stream's batch. `fitted` says if it was in the last pool."""
@@ -65,6 +70,11 @@ class LinearStage(Stage):
 
     def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         return weight + self.weight, bias + self.bias
+
+
+def zero_shot_text(text: Tensor) -> Tensor:
+    """Zero-shot's weights. It normalises the mean of the prompts, which `Pool.text` does not."""
+    return F.normalize(text) * text.norm(dim=-1).mean()
 
 
 def ridge_regression(features: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:

@@ -88,7 +88,9 @@ class StageChain:
             pooled = self.refit(rescore) if rescore else self.fit(self.features, self.logits)
             logits, self.waiting = pooled[-len(logits) :], 0
         else:
-            logits = self.classify(self.features[-len(logits) :], logits)
+            for stage in self.stages:
+                logits = stage.classify_next(self.features[-len(logits) :], logits)
+            logits = logits.log_softmax(dim=-1)
         for stage in self.stages:
             logits = stage.follow(logits, fitted)
         return self.overrule(self.features[-len(logits) :], logits.log_softmax(dim=-1))
@@ -98,8 +100,9 @@ class StageChain:
         taught = self.taught_features
         features = torch.cat([taught[copies_among(taught, self.features) < 0], self.features])
         if self.taught and not len(self.features):
-            logits = rescore(features)
-            return self.taught.fit_alone(Pool(features, self.text, logits, logits, logits))
+            logits = rescore(features)  # The taught images alone say nothing to the other stages.
+            self.taught.fit(pool := Pool(features, self.text, logits, logits, logits))
+            return pool.logits
         return self.fit(features, rescore(features))
 
     def fit(self, features: Tensor, logits: Tensor) -> Tensor:

@@ -23,6 +23,41 @@ TDA_VOTES = dict(positive=1, negative=33)  # How many classes an entry of each c
 # Older files leave out these settings, and these options of a method, where they are None.
 OPTIONAL_SETTINGS = ('sampler', 'collate_fn', 'data_preprocessor', 'fast')
 OPTIONAL_OPTIONS = ('stages', 'memory', 'interval', 'data_preprocessor')
+# `Auto` had no option `probes`, compared templates on 32 classes, and lacked two stages.
+FORMER_PROBES, SAFEGUARDS = 32, ('Restraint', 'Doubt')
+FORMER_STAGES = (
+    *('ClassShares', 'ClassMeans', 'EvenDiscriminant', 'NeighbourVote', 'Calibration'),
+    *('TaughtLabels', 'LocalPrior'),
+)
+
+
+# The settings of a method.
+
+
+def upgrade_method(method: Values) -> Values:
+    """Spell out what an earlier release did, where the default has changed since."""
+    return dict(method, probes=FORMER_PROBES) if _is_former_auto(method) else method
+
+
+def as_it_began(model: Values, then: Values) -> Values:
+    """Options with which the config `model` continues a run that an earlier `auto` began."""
+    if not _is_former_auto(then) or model.get('type') != 'Auto':
+        return {}
+    stages = [stage for stage in model.get('stages', then['stages']) if not _is_safeguard(stage)]
+    return dict(probes=FORMER_PROBES, stages=stages)
+
+
+def without_safeguards(stages: Sequence[str]) -> list[str]:
+    """State without these stages loads into a model with them. They act from its next fit on."""
+    return [name for name in stages if name not in SAFEGUARDS]
+
+
+def _is_former_auto(method: Values) -> bool:
+    return method.get('type') == 'Auto' and 'probes' not in method
+
+
+def _is_safeguard(stage: Values) -> bool:
+    return stage.get('type') in SAFEGUARDS
 
 
 # Saved state and snapshots.
@@ -33,6 +68,11 @@ def upgrade_state_file(saved: Values) -> Values:
     saved = dict(settings=None, phrases={}, prompts={}, stages=[]) | saved
     if 'words' not in saved:
         saved['words'] = former_wordings(saved['classes'], saved['phrases'])
+    if _is_former_auto(settings := saved['settings'] or {}):
+        if tuple(saved['stages']) == FORMER_STAGES:
+            settings['stages'][5:5] = [dict(type=name) for name in SAFEGUARDS]
+        else:
+            saved['settings'] = upgrade_method(settings)
     saved['state'].setdefault('value_ranges', {})
     for stage in saved['state'].get('stages', {}).get('stages', {}).values():
         if {'features', 'labels'} <= stage.keys():  # Taught images were known only by features.

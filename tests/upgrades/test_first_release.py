@@ -21,6 +21,11 @@ import adaprompt_plugin
 
 OUTCOMES = json.loads((world.HERE / 'outcomes.json').read_text())
 INTERFACE = json.loads((world.HERE / 'interface.json').read_text())
+# The changelog lists these: the method is now that of the state, or else `auto`.
+INTERFACE['command predict']['--method']['default'] = None
+INTERFACE['command export']['argument 1']['nargs'] = '?'
+for package in 'adaprompt_plugin', 'adaprompt_plugin.apis':
+    INTERFACE[f'export {package}:AdaPromptInferencer']['defaults']['model'] = None
 
 
 @pytest.fixture(scope='module')

@@ -9,13 +9,14 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from browser import opened
 from photos import contents, read_rows
 from released import second_uses, uses, world
 from released.second_uses import CLASSES, LABEL
 from released.uses import assert_holds, command, read_lines, read_run
 
-from adaprompt_plugin import Method, load_results
+from adaprompt_plugin import AdaPromptInferencer, Method, load_results
 from adaprompt_plugin.utils.files import digest, write_checked_json
 
 
@@ -36,16 +37,23 @@ def then(unpacked, tmp_path, offline_hub):
     with world.working_in(tmp_path, unpacked / 'inputs'):
         second_uses.write_album()
         for name, text in second_uses.OWN_CONFIGS.items():
-            Path(name).write_text(text)
+            Path(name).write_text(second_uses.unrestrained(text))
         yield json.loads(Path('second/outcomes.json').read_text())
+
+
+def answered(rows):
+    return {row['path']: row['label'] for row in rows if row['confidence'] == 1} or pytest.fail()
 
 
 def test_its_labels_teach_and_its_sample_goes_on(then, adaprompt):
     flags = f'{CLASSES} --teach second/labels.csv --report report.json --review review.html'
     outcome = adaprompt(*shlex.split(f'{LABEL} {flags} --out out.jsonl'))
     assert outcome.status == 0 and 'other files' not in outcome.out
-    assert_holds(read_lines('out.jsonl'), then['taught'])
-    assert_holds(json.loads(Path('report.json').read_text()), then['report'])
+    # Teaching has changed since, so only what the user said is the same.
+    assert_holds(answered(read_lines('out.jsonl')), answered(then['taught']))
+    report = json.loads(Path('report.json').read_text())
+    assert report['taught'] == then['report']['taught'] > 0
+    assert report['sample']['images'] == then['report']['sample']['images'] > 0
     with opened('review.html') as page:
         with page.expect_download() as download:
             page.click('#save')
@@ -54,11 +62,37 @@ def test_its_labels_teach_and_its_sample_goes_on(then, adaprompt):
 
 
 @pytest.mark.parametrize('name', ['taught', 'numbered'])
-def test_its_state_predicts_the_same_also_after_saving_again(then, name):
+@pytest.mark.parametrize('how', [LABEL, 'predict album'])
+def test_its_state_keeps_its_labels_and_images_also_after_saving_again(then, name, how):
+    state = f'second/{name}.pth'
+    old = torch.load(state, weights_only=True)['state']['stages']
     for _ in range(2):
-        state = f'second/{name}.pth'
-        command(f'{LABEL} --load-state {state} --save-state {state} --out out.jsonl')
-        assert_holds(read_lines('out.jsonl'), then[f'from {name}'])
+        command(f'{how} --load-state {state} --save-state {state} --out out.jsonl')
+        new = torch.load(state, weights_only=True)['state']['stages']
+        assert {'Restraint', 'Doubt'} <= new['stages'].keys()
+        assert torch.cdist(old['features'], new['features']).amin(dim=1).max() < 0.01
+        for key in 'features', 'labels':
+            assert torch.equal(*(part['stages']['TaughtLabels'][key] for part in (old, new)))
+        if name == 'taught':
+            assert_holds(answered(read_lines('out.jsonl')), answered(then['from taught']))
+
+
+def test_its_state_classifies_as_it_was_stored_until_the_next_fit(then):
+    state = torch.load('second/taught.pth', weights_only=True)['state']
+    features, stages = state['stages']['features'], state['stages']['stages']
+    logits = features @ state['remembered']['text'].T
+    for stage in stages.values():
+        weight = stage.get('weight', torch.zeros(2, features.shape[1]))
+        logits = stage.get('scale', 1) * logits + features @ weight.T + stage.get('bias', 0)
+    untaught = torch.cdist(features, stages['TaughtLabels']['features']).amin(dim=1) > 0.01
+    predicted = AdaPromptInferencer(state='second/taught.pth').model.predict(features[untaught])
+    torch.testing.assert_close(predicted.exp(), logits[untaught].softmax(dim=-1), atol=1e-4, rtol=0)
+
+
+def test_a_runs_state_of_auto_opens_with_todays_config(then):
+    config, flags = second_uses.RUNS['auto'].split(' ', 1)
+    command(f'test {config} second/runs/auto/adapted.pth --work-dir again {flags}')
+    assert read_run('again')['images'] == read_run('second/runs/auto')['images']
 
 
 def test_its_taught_state_is_replaced_only_by_one_with_its_labels(then):

@@ -10,8 +10,9 @@ from ...ops.formulas import mean_text, membership, same_class_pairs
 from ...ops.neighbours import distinct, last_copies
 from ...prompts.templates import BROAD_TEMPLATES, TemplateSelector
 from ...registry import MODELS
+from ...stages import Doubt
 from ...stages.chain import StageChain
-from ...utils.errors import require_flags
+from ...utils.errors import require_count, require_flags
 from ..core.base import Method
 from ..core.classifier import Classifier
 from ..core.guard import guarded
@@ -23,6 +24,8 @@ STAGE_LIST = (
     dict(type='EvenDiscriminant'),
     dict(type='NeighbourVote'),
     dict(type='Calibration'),
+    dict(type='Restraint'),
+    dict(type='Doubt'),
     dict(type='TaughtLabels'),
     dict(type='LocalPrior'),
 )
@@ -35,6 +38,7 @@ class Auto(Method):
 
     Args:
         broad_templates: Whether a broad list of templates competes with those of `prompts`.
+        probes: On how many class names templates are compared. With 0 it is a neutral word.
     """
 
     remembered: tuple[str, ...] = ('text', 'template_weights')
@@ -49,12 +53,14 @@ class Auto(Method):
         stages: Sequence[Cfg] = STAGE_LIST,
         memory: int = 4096,
         interval: int = 64,
+        probes: int = 0,
         **kwargs: Any,
     ) -> None:
         require_flags(broad_templates=broad_templates)
+        require_count('probes', probes, least=0)
         super().__init__(backbone, stages=stages or [], memory=memory, interval=interval, **kwargs)
         broad = BROAD_TEMPLATES if broad_templates else ()
-        self.selector = TemplateSelector(self.backbone, self.prompts.templates, broad)
+        self.selector = TemplateSelector(self.backbone, self.prompts.templates, broad, probes)
 
     def start(self) -> None:
         from_file = self.prompts.untouched[0] if self.prompts.file else None
@@ -71,7 +77,7 @@ class Auto(Method):
         old = old[last_copies(chain.features)[rows] == rows]
         widened = has_widened(membership(self.classify(old)), membership(self.classify(new)))
         chain.features = new if widened else torch.cat([old, new])
-        self.choose_templates(chain.features[:: max(1, len(chain.features) // TEMPLATE_SAMPLE)])
+        self.choose_templates(chain.features, every=max(1, len(chain.features) // TEMPLATE_SAMPLE))
 
     def classify(self, features: Tensor) -> Tensor:
         return self.text_logits(features)
@@ -101,16 +107,24 @@ class Auto(Method):
         return super().refit_stages()
 
     @torch.no_grad()
-    def choose_templates(self, features: Tensor) -> None:
-        logits = self.zero_shot(features)
-        self.template_weights = self.selector.weights(features, logits, self.template_weights)
+    def choose_templates(self, features: Tensor, every: int = 1) -> None:
+        sample, current = features[::every], self.template_weights
+        logits = self.zero_shot(sample)
+        self.template_weights = self.selector.weights(sample, logits, len(features), current)
         self.text = self.backbone.logit_scale * self.selector.text(self.template_weights)
 
     def own_classifier(self) -> Classifier:
         return Classifier.from_text(self.text[None])
 
     def findings(self) -> dict[str, Any]:
-        return dict(templates=self.template_weights) if self.template_weights else {}
+        if not self.template_weights:
+            return {}
+        chain, found = self.stage_chain, dict[str, Any](templates=self.template_weights)
+        for stage in chain.stages:
+            # Once there are labels, the confidences no longer rest on the names alone.
+            if isinstance(stage, Doubt) and not len(chain.taught_features):
+                found['recognition'] = round(float(stage.recognition), 3)
+        return found
 
     def idle_advice(self) -> str:
         return f'too few images came to adapt on. Give at least {self.stage_chain.gap}.'

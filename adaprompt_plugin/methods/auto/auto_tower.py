@@ -29,8 +29,10 @@ BATCH, FEWEST = 32, 8  # The usual and the smallest number of images in an updat
 CHUNK = 16  # The number of images whose activations are in memory at once.
 PATIENCE = 256  # The method has settled after this many images in a row without an update.
 STALE = 256  # While tuning, the stages keep this many features, plus half of those tuned on.
-# A taught image's feature would go stale as the tower is tuned.
-STAGES = tuple(stage for stage in STAGE_LIST if stage['type'] != 'TaughtLabels')
+# A taught image's feature would go stale as the tower is tuned. And damaged images give little
+# evidence at first, so restraint would withhold the pseudo-labels that repair them.
+LEFT_OUT = 'TaughtLabels', 'Restraint', 'Doubt'
+STAGES = tuple(stage for stage in STAGE_LIST if stage['type'] not in LEFT_OUT)
 
 
 @MODELS.register_module()
@@ -54,10 +56,11 @@ class AutoTower(Auto):
         backbone: Cfg,
         budget: float = 1.16,
         stages: Sequence[Cfg] = STAGES,
+        probes: int = 32,
         **kwargs: Any,
     ) -> None:
         require_number('budget', budget)
-        super().__init__(backbone, stages=stages, **kwargs)
+        super().__init__(backbone, stages=stages, probes=probes, **kwargs)
         self.budget, self.costs = budget, self.backbone.costs_by_side()
         if not (sides := [s for s, cost in self.costs.items() if cost + LEAST_SPARE <= budget]):
             least = min(self.costs.values()) + LEAST_SPARE + 0.005

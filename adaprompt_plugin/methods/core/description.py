@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...classes.phrases import phrases_of
 from ...registry import parameters
+from ...upgrades.old_files import without_safeguards
 from ...utils.errors import UserError
 from ...utils.files import PathLike
 
@@ -44,6 +45,8 @@ def require_same(path: PathLike, saved: dict[str, Any], description: dict[str, A
     for key, ours in description.items():
         theirs = saved[key]
         if key == 'classes' and set(theirs) < set(ours):
+            continue
+        if key == 'stages' and theirs == without_safeguards(ours):
             continue
         if key == 'phrases':
             ours = {name: own for name, own in ours.items() if name in saved['classes']}

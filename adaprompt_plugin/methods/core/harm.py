@@ -1,9 +1,21 @@
-"""Signs that prompt tuning may harm a stream. They are read from its zero-shot labels alone."""
+"""Signs that a method may harm a stream, or does not know its classes. They need no labels."""
+
+from typing import Any
 
 import numpy as np
 
 FEWEST_IMAGES = 64  # Among fewer images, either sign may be chance.
 MOST_RUNS = 0.1  # How much more often than by chance an image may follow one of its class.
+LEAST_RECOGNITION = 0.4
+
+
+def doubt(findings: dict[str, Any]) -> str | None:
+    if findings.get('recognition', 1) >= LEAST_RECOGNITION:
+        return None
+    return (
+        'nothing shows that the model can tell these classes apart by their names, so the '
+        'confidences are low and many predictions may be wrong. Teach it a few dozen labels'
+    )
 
 
 def advice(*signs: str | None) -> str | None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ...ops.formulas import TINY
 from ...ops.neighbours import last_copies
 from ...ops.similarity import LABEL_NOISE, cluster_embeddings, kernel
 from ...utils.errors import require_count
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from .base import Method
 
 CANDIDATES = 3000  # A larger set is sampled, since each choice takes quadratic time.
+FIRST_POWER, POWER_PER_LABEL = 0.2, 0.025
+BLIND_SPOTS = 0.4  # A model can be wrong where it is sure, so no image counts as certain.
 MOST_CHOSEN = 500  # Further suggestions are simply the most uncertain images.
 
 
@@ -44,13 +47,16 @@ def suggest(
 def most_worth_a_label(
     features: Tensor, text_logits: Tensor, logits: Tensor, known: Tensor, count: int
 ) -> Tensor:
-    """Greedily pick the rows whose labels most reduce the variance of uncertain images.
+    """Greedily pick close calls whose labels most reduce the variance of uncertain images.
 
     `known` says which of the images have been taught.
     """
     rows = torch.arange(len(features), device=features.device)
     unique = last_copies(features) == rows
-    uncertainty = 1 - (logits / 2).softmax(dim=-1).square().sum(dim=-1)
+    probabilities = logits.softmax(dim=-1)
+    uncertainty = 1 + BLIND_SPOTS - probabilities.square().sum(dim=-1)
+    top = probabilities.topk(2).values
+    closeness = 1 - top[:, 0] + top[:, 1] + BLIND_SPOTS
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
     candidates = order[(unique & ~known)[order]][:CANDIDATES]
     points = cluster_embeddings(features, text_logits)
@@ -62,13 +68,15 @@ def most_worth_a_label(
     covariance, chosen = kernel(asked, asked) - explained, rows[:0]
     for _ in range(min(count, MOST_CHOSEN, len(candidates))):
         variances = covariance.diagonal() + LABEL_NOISE
-        worth = (uncertainty[candidates] @ covariance.square() / variances).index_fill(
-            0, chosen, -1
-        )
+        influence = uncertainty[candidates] @ covariance.square() / variances
+        # The first labels have to explore the folder. Later ones mostly put their own image right.
+        power = FIRST_POWER + POWER_PER_LABEL * (len(answered) + len(chosen))
+        worth = (influence + TINY).log() + power * closeness[candidates].log()
+        worth = worth.index_fill(0, chosen, -torch.inf)
         chosen = torch.cat([chosen, (best := worth.argmax())[None]])
         covariance -= torch.outer(covariance[best], covariance[best] / variances[best])
 
     chosen = candidates[chosen]
-    rest = (uncertainty + unique).index_fill(0, chosen, -1).masked_fill(known, -1)
+    rest = (closeness + 2 * unique).index_fill(0, chosen, -1).masked_fill(known, -1)
     ranked = rest.argsort(descending=True, stable=True)[: int((rest >= 0).sum())]
     return torch.cat([chosen, ranked])[:count]

@@ -9,6 +9,8 @@ model = dict(
         dict(type='EvenDiscriminant'),
         dict(type='NeighbourVote'),
         dict(type='Calibration'),
+        dict(type='Restraint'),
+        dict(type='Doubt'),
         dict(type='TaughtLabels'),
         dict(type='LocalPrior'),
     ],

@@ -113,13 +113,16 @@ def test_a_fitted_model_is_saved_and_goes_on_from_a_few_more(auto, backbone, fea
     torch.testing.assert_close(more, auto.fit(features)[290:], atol=1e-3, rtol=0)
 
 
-def test_the_template_that_describes_the_images_wins_be_it_the_users_or_ours(backbone):
+@pytest.mark.parametrize(('probes', 'shown'), [(0, ['thing', 'things']), (32, CLASSES)])
+def test_the_template_that_describes_the_images_wins_be_it_the_users_or_ours(
+    backbone, probes, shown
+):
     own, ours = 'a lithograph of a {}.', 'a {} sign.'
-    model = build_method('auto', backbone, CLASSES, **{'prompts.templates': [own]})
+    model = build_method('auto', backbone, CLASSES, probes=probes, **{'prompts.templates': [own]})
     for template in own, ours:
-        alike = build_method('zeroshot', backbone, CLASSES, **{'prompts.templates': [template]})
+        alike = build_method('zeroshot', backbone, shown, **{'prompts.templates': [template]})
         model.reset()
-        model.fit(alike.prompts.untouched[0])
+        model.fit(alike.prompts.untouched[0, : None if probes else 1])
         weights = model.findings()['templates']
         assert next(iter(weights)) == template and sum(weights.values()) == pytest.approx(1)
 
@@ -141,6 +144,20 @@ def test_with_many_classes_few_templates_are_encoded_for_all(backbone, features,
     model.fit(features)
     assert sum('thing 999' in text for text in texts) <= 9
     assert len(texts) < 1000 * len(BROAD_TEMPLATES) / 6
+
+
+@pytest.mark.parametrize(('images', 'most'), [(20, 0), (300, 2)])
+def test_a_costly_text_tower_gets_only_the_texts_that_the_images_pay_for(
+    backbone, features, monkeypatch, images, most
+):
+    model, texts = build_method('auto', backbone, [f'thing {n}' for n in range(100)]), []
+    tokenize = backbone.text.tokenize
+    monkeypatch.setattr(type(backbone.text), 'packable', False)
+    monkeypatch.setattr(
+        backbone.text, 'tokenize', lambda some: texts.extend(some) or tokenize(some)
+    )
+    model.fit(features[:images])
+    assert sum('thing 99' in text for text in texts) == most + 1  # The user's own template.
 
 
 def test_the_exact_search_finds_the_nearest_among_many():
@@ -211,7 +228,7 @@ def test_predict_goes_on_from_state_and_passes_over_a_bad_file(predict, adapromp
 )
 def test_tuning_prompts_warns_of_a_folder_that_it_may_harm(predict, present, flags, told):
     write_photos('photos', count=90, classes=CLASSES[:present])
-    out, _ = predict('photos', *flags, *EAGER)
+    out, _ = predict('photos', '--method', 'adaprompt', *flags, *EAGER)
     assert (WARNING in out) == bool(told) and (told or '') in out
 
 

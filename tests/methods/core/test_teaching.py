@@ -98,7 +98,7 @@ def test_labels_that_are_no_class_numbers_are_refused(auto, features, labels):
     assert not auto.updates
 
 
-@pytest.mark.parametrize('method', [name for name in shipped_methods() if name != 'auto'])
+@pytest.mark.parametrize('method', sorted({*shipped_methods()} - {'auto', 'auto_unrestrained'}))
 def test_other_methods_name_one_that_learns_and_still_suggest(method, fitted_clip, features):
     model = build_method(method, fitted_clip, CIFAR)
     pixels = torch.from_numpy(pictures(LABELS[:12].numpy())).permute(0, 3, 1, 2)

@@ -37,7 +37,7 @@ show = ['summary', 'gain']
 """,
 }
 # Twice the photos, so that a review has a random sample of some size.
-LABEL = 'predict album --method auto --cfg-options model.broad_templates=False'
+LABEL = 'predict album --method auto --backbone ViT-B-16 --cfg-options model.broad_templates=False'
 CLASSES = '--classes cat dog'
 
 
@@ -51,7 +51,12 @@ def write_album():
         Image.fromarray(array).save(f'album/{number:02d}.bmp')  # Its bytes need no codec.
 
 
+def unrestrained(text):
+    """The changelog's step for keeping the `auto` of that release."""
+    return text.replace('auto_cifar10c', 'auto_unrestrained_cifar10c')
+
+
 def go_on_from(name):
-    config, flags = RUNS[name].split(' ', 1)
+    config, flags = unrestrained(RUNS[name]).split(' ', 1)
     command(f'test {config} second/runs/{name}/adapted.pth --work-dir again {flags}')
     return read_run('again')['predictions']

@@ -97,7 +97,7 @@ SWEEPS = {
     'docs': 'my_experiment.py --seeds 0 1 --corruptions fog snow --limit 32 --batch-size 16',
     'every_method': 'every_method.py --corruptions fog',
 }
-PREDICT = f'predict photos --batch-size 8 {SMALL_BUFFER}'
+PREDICT = f'predict photos --method adaprompt --batch-size 8 {SMALL_BUFFER}'
 PREDICT_OUTPUTS = (
     '--class-folders --top-k 2 --out {0}/out.jsonl --report {0}/report.json '
     '--save-state {0}/adapted.pth --export {0}/classifier.safetensors'
@@ -186,7 +186,10 @@ def scores_of(results):
 
 
 def inferencer_example():
-    names = runpy.run_path('examples/predict_1.py')
+    # The changelog's step for a program that relied on the default method.
+    example = Path('examples/predict_1.py')
+    example.write_text(example.read_text().replace('Inferencer(', "Inferencer('adaprompt', "))
+    names = runpy.run_path(str(example))
     # Its last image is whichever the file system lists first, so all are predicted here.
     return scores_of([*names['results'], *names['inferencer']('photos', adapt=False)])
 
