@@ -2,6 +2,7 @@
 """Measures the tables of docs/measurements/real_images.md, which explains the arguments."""
 
 import argparse
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from adaprompt_plugin.predict import outliers
 from adaprompt_plugin.registry import MODELS
 from adaprompt_plugin.stages import Pool, Restraint
 from adaprompt_plugin.utils.devices import peak_memory
-from adaprompt_plugin.utils.files import replacing
+from adaprompt_plugin.utils.files import replacing, write_bytes
 
 BACKBONES = dict(
     b32=('ViT-B-32-quickgelu', 'openai'),
@@ -89,7 +90,7 @@ def right(logits: Tensor, labels: np.ndarray) -> np.ndarray:
 
 def taught_fit(model: Method, features: Tensor, rows: np.ndarray, labels: np.ndarray) -> Tensor:
     model.reset()
-    model.teach(features[rows], labels)
+    model.teach(features[rows], labels.tolist())
     return model.fit(features)
 
 
@@ -220,7 +221,7 @@ def settings(bench: Bench) -> Iterator[Record]:
                 before = right(unit @ text.T, labels[rows]).mean()
                 for options in itertools.product((0.18, 0.23, 0.28, 0.33), (0.05, 0.095, 0.2, 1)):
                     (stage := Restraint(*options)).start(text)
-                    stage.fit(pool := Pool(unit, text, logits, logits, logits))
+                    stage.fit(pool := Pool(unit, text, model.classify(unit), logits, logits))
                     gain = right(pool.logits, labels[rows]).mean() - before
                     yield dict(set=name, shape=shape, options=str(options), gain=gain)
 
@@ -287,7 +288,7 @@ def rejecting(bench: Bench) -> Iterator[Record]:
         features, labels, classes = bench.images(name)
         features, model = F.normalize(features), bench.model('auto', classes)
         model.fit(features[::2])
-        logits, fitted = model.text_logits(features), model.stage_chain.features
+        logits, fitted = model.text_logits(features), features[::2]
         found = [('Own, no class off', outliers.belonging(features, logits) < outliers.THRESHOLD)]
         for other in SETS:
             new = F.normalize(bench.images(other).features[1:600:2])
@@ -297,8 +298,8 @@ def rejecting(bench: Bench) -> Iterator[Record]:
             kept = np.random.default_rng(seed).permutation(len(classes))[round(len(classes) / 3) :]
             score, own = outliers.belonging(features, logits[:, kept]), np.isin(labels, kept)
             yield dict(set=name, row='AUROC', percent=auroc(score.numpy(), own))
-            rejected = score < outliers.THRESHOLD
-            found += [('Own, a third off', rejected[own]), ('Outliers', rejected[~own])]
+            rejected, mask = score < outliers.THRESHOLD, torch.from_numpy(own)
+            found += [('Own, a third off', rejected[mask]), ('Outliers', rejected[~mask])]
         for row, mask in found:
             yield dict(set=name, row=row, percent=100 * float(mask.float().mean()))
 
@@ -401,8 +402,11 @@ if __name__ == '__main__':
     parser.add_argument('--backbones', nargs='+', choices=BACKBONES, default=list(BACKBONES))
     parser.add_argument('--cache', type=Path, default=Path('work_dirs/auto_figures'))
     args = parser.parse_args()
-    benches = [Bench(args.real, args.cache, name) for name in args.backbones]
+    bench_of = functools.cache(functools.partial(Bench, args.real, args.cache))
     for table in map(by_name.__getitem__, args.tables):
         print(f'\n# {table.__name__}')
-        found = [dict(record, model=bench.name) for bench in benches for record in table(bench)]
-        TABLES[table](pd.DataFrame(found))
+        paths = {name: args.cache / f'{table.__name__}.{name}.csv' for name in args.backbones}
+        for name in (name for name, path in paths.items() if not path.exists()):
+            records = pd.DataFrame(table(bench_of(name))).assign(model=name)
+            write_bytes(paths[name], records.to_csv(index=False).encode())
+        TABLES[table](pd.concat(map(pd.read_csv, paths.values()), ignore_index=True))

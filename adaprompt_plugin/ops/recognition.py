@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .formulas import ramp
 
-CLEAR_LEAD = 3.2, 4.2  # In logits, over the root of the log of the number of classes.
+CLEAR_LEAD = 3.2, 4.2
 CLEAR_CONFIDENCE = 0.9, 0.98
 SEEN_SHARE = 0.25  # With this part of an even share of the images, a class counts as seen.
 
@@ -26,11 +26,15 @@ def agreement(logits: Tensor) -> Tensor:
     return ((kept - chance) / (1 - chance)).clamp(min=0)
 
 
+def lead(logits: Tensor) -> Tensor:
+    """How far the top logit is above the mean one, allowing for the number of classes."""
+    return (logits.amax(dim=-1) - logits.mean(dim=-1)).mean() / math.log(logits.shape[1]) ** 0.5
+
+
 def clarity(logits: Tensor) -> Tensor:
     """1 if the top classes lead by more than a mere bias gives, as for well-known objects."""
-    lead = (logits.amax(dim=-1) - logits.mean(dim=-1)).mean() / math.log(logits.shape[1]) ** 0.5
     confidence = logits.softmax(dim=-1).amax(dim=-1).mean()
-    return torch.maximum(ramp(lead, *CLEAR_LEAD), ramp(confidence, *CLEAR_CONFIDENCE))
+    return torch.maximum(ramp(lead(logits), *CLEAR_LEAD), ramp(confidence, *CLEAR_CONFIDENCE))
 
 
 def recognition(logits: Tensor) -> Tensor:

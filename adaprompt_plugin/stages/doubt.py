@@ -9,6 +9,7 @@ from ..registry import STAGES
 from .base import Pool, Stage, zero_shot_text
 
 LEAST_SKILL = 0.08  # Even at chance, the confidences have to rank the images.
+SAMPLE = 2048  # At most this many images set the scale.
 FEW_IMAGES = 4  # A pool of this size only half overrules the model's own confidence.
 
 
@@ -27,9 +28,10 @@ class Doubt(Stage):
         images, chance = len(plain), 1 / plain.shape[1]
         skill = torch.maximum(agreement(plain), agreement(pool.logits)).clamp(min=LEAST_SKILL)
         supported = chance + (1 - chance) * skill
-        own = pool.logits.softmax(dim=-1).amax(dim=-1).mean()
+        sample = pool.logits[:: 1 + images // SAMPLE]
+        own = sample.softmax(dim=-1).amax(dim=-1).mean()
         believed = clarity(plain).clamp(min=FEW_IMAGES**2 / (FEW_IMAGES**2 + images**2))
-        self.scale = scale_for_confidence(pool.logits, supported.lerp(own, believed))
+        self.scale = scale_for_confidence(sample, supported.lerp(own, believed))
         self.recognition = torch.maximum(recognition(plain), believed)
         pool.logits = self.scale * pool.logits
 

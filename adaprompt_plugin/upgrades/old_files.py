@@ -43,8 +43,8 @@ def as_it_began(model: Values, then: Values) -> Values:
     """Options with which the config `model` continues a run that an earlier `auto` began."""
     if not _is_former_auto(then) or model.get('type') != 'Auto':
         return {}
-    stages = [stage for stage in model.get('stages', then['stages']) if not _is_safeguard(stage)]
-    return dict(probes=FORMER_PROBES, stages=stages)
+    stages: Any = model.get('stages', then['stages']) or []
+    return dict(probes=FORMER_PROBES, stages=[s for s in stages if s.get('type') not in SAFEGUARDS])
 
 
 def without_safeguards(stages: Sequence[str]) -> list[str]:
@@ -54,10 +54,6 @@ def without_safeguards(stages: Sequence[str]) -> list[str]:
 
 def _is_former_auto(method: Values) -> bool:
     return method.get('type') == 'Auto' and 'probes' not in method
-
-
-def _is_safeguard(stage: Values) -> bool:
-    return stage.get('type') in SAFEGUARDS
 
 
 # Saved state and snapshots.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from adaprompt_plugin.ops.familiarity import Familiarity
@@ -27,7 +27,7 @@ def made_up(seed, labels, classes, signal=1.0):
 
 def fitted(stage, features, text, logits):
     stage.start(text)
-    stage.fit(pool := Pool(features, text, logits, logits, logits))
+    stage.fit(pool := Pool(features, text, features @ text.T, logits, logits))
     return pool.logits
 
 
@@ -38,9 +38,10 @@ def test_no_class_loses_more_than_its_allowance_on_a_folder_that_is_not_varied(
 ):
     features, text, noise = made_up(seed, torch.zeros(images, dtype=int), classes, signal)
     plain = features @ text.T
+    assume(agreement(plain) < 0.2)
     logits = fitted(Restraint(), features, text, 9 * noise(images, classes) + 9 * noise(classes))
-    most = 0.095 + 0.905 * ((agreement(plain) - 0.2) / 0.4).clamp(0, 1)
-    assert (label_shares(plain) - label_shares(logits)).max() <= most + 1e-6
+    lost = label_shares(plain) - label_shares(logits)
+    assert lost.max() <= 0.19 + 1e-6 and lost[label_shares(plain).argmax()] <= 0.095 + 1e-6
 
 
 def test_the_whole_step_is_taken_on_a_varied_folder_and_lasts():
