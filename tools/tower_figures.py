@@ -34,7 +34,7 @@ BATCH = 64
 ZERO_SHOT_EVERY = 4  # Zero-shot does the same work on each batch, so we time only a few.
 METHODS: dict[str, tuple[str, dict[str, Any]]] = dict(
     zeroshot=('zeroshot', {}),
-    auto=('auto', {}),
+    auto=('auto_unrestrained', {}),
     auto_tower=('auto_tower', {}),
     cheapest=('auto_tower', dict(budget=0.4)),
     filter_only=('auto_tower', dict(budget=1.025)),

@@ -15,6 +15,7 @@ on_features = {
     'MOON': 'moon',
     'AdaPrompt+': 'adaprompt_plus',
     'Auto': 'auto',
+    'Unrestrained': 'auto_unrestrained',
 }
 on_pixels = {
     'Tent': 'tent',
@@ -32,7 +33,7 @@ runs = {
 }
 cheap = {name: runs[name] for name in on_features}
 # These get fewer images and corruptions, and two of the cheap ones stand beside them.
-limits = dict.fromkeys(['AdaPrompt', 'Auto', *on_pixels], 1000) | dict(CLIPTTA=128)
+limits = dict.fromkeys(['AdaPrompt', 'Auto', 'Unrestrained', *on_pixels], 1000) | dict(CLIPTTA=128)
 limits |= dict.fromkeys(on_views, 64)
 costly = {name: dict(runs[name], limit=limit) for name, limit in limits.items()}
 two = dict(corruptions=['shot_noise', 'snow'])  # AutoTower was designed on others.
