@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ...classes.phrases import Classes, described, phrases_of, wordings
 from ...methods import Method
+from ...methods.core.guard import guarded
 from ...methods.core.state import State
-from ...methods.core.suggesting import suggest
+from ...methods.core.suggesting import most_worth_a_label
 from ...methods.core.teaching import Teacher
 from ...prompts.distinct_texts import require_distinct, require_fit
 from .answers import Pictures, Sheet
@@ -91,8 +92,9 @@ class MethodLearner:
     def fit(self, classes: Sequence[str], sheet: Sheet, suggestions: int) -> Fit:
         with self._lock:
             self._teach(classes, sheet)
-            chosen = self._suggest(sheet, suggestions) if suggestions else []
-            return Fit(classes, _probabilities(self._model.fit(self._features)), chosen)
+            logits = self._model.fit(self._features)
+            chosen = self._suggest(sheet, logits, suggestions) if suggestions else []
+            return Fit(classes, _probabilities(logits), chosen)
 
     def taught_model(self, classes: Sequence[str], sheet: Sheet) -> Method:
         with self._lock:
@@ -109,14 +111,23 @@ class MethodLearner:
             labels = [numbers[named[row]] for row in rows]
             Teacher(self._model).teach(self._features[rows], labels, self._fingerprints(rows))
 
-    def _suggest(self, sheet: Sheet, count: int) -> list[int]:
+    def _suggest(self, sheet: Sheet, logits: Tensor, count: int) -> list[int]:
+        """As `suggest`, which would fit the model a second time."""
         # The taught pictures are never suggested, but they show where no more answers are needed.
         among = sheet.unanswered.copy()
         among[list(sheet.named)] = True
-        rows = np.flatnonzero(among)
-        features = self._features if among.all() else self._features[torch.from_numpy(rows)]
+        if not sheet.unanswered.any():
+            return []
+        model, rows = self._model, np.flatnonzero(among)
+
+        def choose(features: Tensor) -> Tensor:
+            taught = Teacher(model).labels_of(features, self._fingerprints(rows))
+            known = taught.to(features.device) >= 0
+            text_logits = model.text_logits(features)
+            return most_worth_a_label(features, text_logits, logits[rows], known, count)
+
         return rows[
-            suggest(self._model, features, count, self._fingerprints(rows)).numpy()
+            guarded(model, choose, self._features[rows], learn=False).cpu().numpy()
         ].tolist()
 
     def _change_classes(self, classes: Sequence[str]) -> None:

@@ -4,17 +4,16 @@ A doubt is the chance that the model's label for a picture is wrong.
 """
 
 import itertools
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
 from .audit import PRIOR, Evidence, stakes_around
 
 LEAST_DOUBT = 0.003  # No model is as sure as it says.
-SHIFTS = np.linspace(-5, 5, 101)  # The amounts by which a model's log-odds may be off.
-SHIFT_PRIOR, SHIFT_FLOOR = 0.8, 0.3  # Standard deviations: before any answer, and at the least.
+SLOPE_SPREAD, SHIFT_SPREAD = 0.2, 0.7  # How far a model's log-odds may be off, before any answer.
+LUCK = 0.1, 0.35, 0.7  # A forecast averages these quantiles. An early audit still finds mistakes.
 LEARNING = 0.3  # The mistakes fall with this power of the number of taught labels.
 GROUPS, TIMES = 12, 40  # How finely a forecast divides the pictures and the audit.
 STAKES = 0.15, 0.3, 0.5, 0.7, 0.85, 0.97
@@ -23,28 +22,30 @@ BOOST = 0.7  # The power of the doubt that a weight follows.
 UNIT_WEIGHT = 4
 
 
-@dataclass(frozen=True)
 class Calibration:
-    """By how much the model's log-odds of a mistake are too low, and how sure we are of that."""
+    """What answers that the model had not seen say about its doubts.
 
-    shift: float = 0
-    spread: float = SHIFT_PRIOR
+    We take the true log-odds of a mistake to be a slope times the model's, plus a shift, and keep
+    a posterior over a grid of the two.
+    """
 
-    @classmethod
-    def of(cls, doubts: np.ndarray, wrong: np.ndarray, weights: np.ndarray) -> Self:
-        """Compare doubts with answers that the model had not seen."""
-        odds = _log_odds(doubts) + SHIFTS[:, None]
-        fit = (wrong * odds - np.logaddexp(0, odds)) @ weights - (SHIFTS / SHIFT_PRIOR) ** 2 / 2
-        posterior = np.exp(fit - np.logaddexp.reduce(fit))
-        shift = posterior @ SHIFTS
-        return cls(shift, np.sqrt(posterior @ (SHIFTS - shift) ** 2 + SHIFT_FLOOR**2))
+    def __init__(self, doubts: np.ndarray, wrong: np.ndarray, weights: np.ndarray) -> None:
+        slopes, shifts = np.meshgrid(np.linspace(-2.5, 2.5, 11), np.linspace(-3, 3, 25))
+        prior = -(slopes**2 + shifts**2).reshape(-1) / 2
+        self._slopes = np.exp(SLOPE_SPREAD * slopes).reshape(-1, 1)
+        self._shifts = SHIFT_SPREAD * shifts.reshape(-1, 1)
+        odds = self._slopes * _log_odds(doubts) + self._shifts
+        self._posterior = softmax(prior + (wrong * odds - np.logaddexp(0, odds)) @ weights)
 
     def applied(self, doubts: np.ndarray) -> np.ndarray:
-        return expit(_log_odds(doubts) + self.shift)
+        slope, shift = self._posterior @ self._slopes, self._posterior @ self._shifts
+        return expit(slope * _log_odds(doubts) + shift)
 
-    def scenarios(self, doubts: np.ndarray) -> np.ndarray:
-        """The chances of a mistake (3, pictures) if we are lucky, as expected and unlucky."""
-        return expit(_log_odds(doubts) + self.shift + self.spread * np.array([[-1], [0], [1]]))
+    def scenarios(self, doubts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Each group's chance of a mistake (3, groups) if we are lucky, middling and unlucky."""
+        chances = expit(self._slopes * _log_odds(doubts) + self._shifts)
+        order = (chances @ counts).argsort()
+        return chances[order[self._posterior[order].cumsum().searchsorted(LUCK)]]
 
 
 class Plan(NamedTuple):
@@ -71,7 +72,8 @@ def best_plan(
         # Lessons settle the most doubtful pictures, and make the model better on the others.
         counts, means = _grouped(doubts[lessons:])
         chances = (
-            calibration.scenarios(means) * ((taught + 20) / (taught + 20 + lessons)) ** LEARNING
+            calibration.scenarios(means, counts)
+            * ((taught + 20) / (taught + 20 + lessons)) ** LEARNING
         )
         for pivot in PIVOTS:
             weights = weights_for(means, pivot)
@@ -101,7 +103,7 @@ def draws_left(
     _, boosts = _grouped(audit.boosts[waiting][order])
     copies = audit.copies[waiting].mean()
     elapsed = copies * (1 / audit.undrawn[: evidence.draws]).sum()
-    chances, stakes = calibration.scenarios(means), stakes_around(audit.stake)[None]
+    chances, stakes = calibration.scenarios(means, counts), stakes_around(audit.stake)[None]
     return _draws(counts, chances, boosts, allowed / copies, stakes, start, elapsed).item()
 
 

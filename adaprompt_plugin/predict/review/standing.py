@@ -91,7 +91,7 @@ class Standing:
             then = self.spending.answers + seen.sum()
             since = 0 if self.measuring else max(0, len(self.sheet.answers) - then)
             weights = np.append(weights, np.full(seen.sum(), 0.5 ** (since / (20 + then / 4))))
-        return Calibration.of(doubts, wrong, weights)
+        return Calibration(doubts, wrong, weights)
 
     @cached_property
     def strategy(self) -> Strategy:
