@@ -71,6 +71,8 @@ def run_review(job: ReviewJob) -> None:
             refits.first.wait(FIRST_FIT_SECONDS)
             _serve(app, listener, token, project, not job.no_browser)
             show(f'\n{_standing(review)}')
+            if refits.pause.locked():
+                show('The answers are saved. Waiting for the model to finish its fit.')
     show(f'The answers are in {project}. The same command goes on from here.')
 
 

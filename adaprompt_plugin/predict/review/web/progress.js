@@ -3,7 +3,7 @@
 
 // A lower bound is rounded down, so that the page never claims more than is known.
 const atLeast = percent => `${(Math.floor(10 * percent + 1e-9) / 10).toFixed(1)}%`;
-const about = percent => `${Math.round(percent)}%`;
+const about = percent => `${percent < 100 ? Math.min(99, Math.round(percent)) : 100}%`;
 
 function commonestRemark({no_better_than_commonest: noBetter, commonest, commonest_share: share}) {
   return noBetter
