@@ -270,11 +270,8 @@ def confidence(bench: Bench) -> Iterator[Record]:
         suggested = model.suggest(features, 40).numpy()
         for row, rows in ('40 suggested', suggested), ('40 random', np.arange(40)):
             trials[row] = taught_fit(model, features, rows, labels[rows]), rows
-        if bench.backbone.text.packable:  # Its templates would take long with other text towers.
-            trials['Unrestrained'] = (
-                bench.model('auto_unrestrained', classes).fit(features),
-                nothing,
-            )
+        bold = bench.model('auto', classes, stages=STAGES[:5])
+        trials['No safeguards'] = bold.fit(features), nothing
         for row, (logits, rows) in trials.items():
             correct = np.delete(right(logits, labels), rows)
             sure = np.delete(100 * logits.softmax(dim=-1).amax(dim=-1).numpy(), rows)

@@ -1,5 +1,8 @@
 """The similarity between a folder's images, which decides how far a label spreads."""
 
+import math
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +14,7 @@ NEIGHBOURS = 10
 SHRINKAGE = 0.3
 LOGITS_WEIGHT = 0.25
 SHARPNESS = 3
+MOST_CENTRES, JITTER = 1024, 1e-3
 LABEL_NOISE = 0.2  # The noise variance of a label. The kernel's own variance is 1.
 
 
@@ -44,3 +48,15 @@ def kernel(some: Tensor, others: Tensor) -> Tensor:
     """The covariance of a Gaussian process over `cluster_embeddings`: half linear, half local."""
     cosines = some @ others.T
     return (cosines + (SHARPNESS * (cosines - 1)).exp()) / 2
+
+
+def kernel_basis(centres: Tensor) -> Callable[[Tensor], Tensor]:
+    """A map from embeddings to coordinates in which that process has a standard normal prior.
+
+    The squared length of an image's coordinates is the part of its variance that `centres` explain.
+    """
+    centres = centres[:: math.ceil(len(centres) / MOST_CENTRES)]
+    covariance = kernel(centres, centres)
+    covariance.diagonal().add_(JITTER)
+    factor = torch.linalg.cholesky_ex(covariance).L
+    return lambda some: torch.linalg.solve_triangular(factor, kernel(centres, some), upper=False).T

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .base import Method
 
 CANDIDATES = 3000  # A larger set is sampled, since each choice takes quadratic time.
-FIRST_POWER, POWER_PER_LABEL = 0.2, 0.025
+POWER_PER_LABEL = 0.04
 BLIND_SPOTS = 0.4  # A model can be wrong where it is sure, so no image counts as certain.
 MOST_CHOSEN = 500  # Further suggestions are simply the most uncertain images.
 
@@ -52,15 +52,16 @@ def most_worth_a_label(
     `known` says which of the images have been taught.
     """
     rows = torch.arange(len(features), device=features.device)
-    unique = last_copies(features) == rows
+    unique = (last := last_copies(features)) == rows
     probabilities = logits.softmax(dim=-1)
     uncertainty = 1 + BLIND_SPOTS - probabilities.square().sum(dim=-1)
     top = probabilities.topk(2).values
     closeness = 1 - top[:, 0] + top[:, 1] + BLIND_SPOTS
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
     candidates = order[(unique & ~known)[order]][:CANDIDATES]
-    points = cluster_embeddings(features, text_logits)
-    asked, answered = points[candidates], points[known][:CANDIDATES]
+    # Copies would be each other's neighbours, and so hide the clusters.
+    points, place = cluster_embeddings(features[unique], text_logits[unique]), unique.cumsum(0) - 1
+    asked, answered = points[place[candidates]], points[place[last[known]].unique()][:CANDIDATES]
 
     noise = LABEL_NOISE * torch.eye(len(answered), device=rows.device)
     across = kernel(answered, asked)
@@ -70,7 +71,7 @@ def most_worth_a_label(
         variances = covariance.diagonal() + LABEL_NOISE
         influence = uncertainty[candidates] @ covariance.square() / variances
         # The first labels have to explore the folder. Later ones mostly put their own image right.
-        power = FIRST_POWER + POWER_PER_LABEL * (len(answered) + len(chosen))
+        power = POWER_PER_LABEL * (len(answered) + len(chosen))
         worth = (influence + TINY).log() + power * closeness[candidates].log()
         worth = worth.index_fill(0, chosen, -torch.inf)
         chosen = torch.cat([chosen, (best := worth.argmax())[None]])

@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.formulas import TINY
-from ..ops.similarity import kernel
+from ...ops.formulas import TINY
+from ...ops.similarity import kernel
 
 FEWEST_LABELS = 3
 HARD = 0.15  # By so much the log of a hard image's doubt exceeds that of its predicted class.
 
 
-def look_alikes(points: Tensor, rows: Tensor, labels: Tensor, logits: Tensor) -> Tensor:
+def look_alikes(points: Tensor, logits: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
     """For each image and class, whether it is as typical as half of the class's taught images.
 
     `rows` are the taught ones among the embeddings `points`, and `logits` were not taught. This
