@@ -10,7 +10,7 @@ ITERATIONS, MOST_ROWS = 30, 2048
 
 
 def imitate(features: Tensor, logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and bias that, added to `logits`, come nearest to the probabilities of `wanted`."""
+    """The weight and bias that, added to `logits`, give about the probabilities of `wanted`."""
     rows = slice(None, None, 1 + (len(features) - 1) // MOST_ROWS)
     centred, logits = features[rows] - (mean := features.mean(dim=0)), logits[rows]
     whitening, target = whitener(centred), wanted[rows].softmax(dim=-1)
