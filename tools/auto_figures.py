@@ -181,8 +181,8 @@ def stream(bench: Bench) -> Iterator[Record]:
     return bench.measure(play=step, shapes=[*SHAPES, 'Each', 'Sorted'])
 
 
-def others(bench: Bench) -> Iterator[Record]:
-    for method in 'auto_unrestrained', 'transclip', 'stata':
+def rivals(bench: Bench) -> Iterator[Record]:
+    for method in 'transclip', 'stata':
         yield from (dict(record, row=method) for record in bench.measure(method))
 
 
@@ -385,7 +385,7 @@ def show(table: pd.DataFrame) -> None:
 
 
 TABLES = {
-    **{table: show_gains for table in (main, stream, later, others, ablation, fast)},
+    **{table: show_gains for table in (main, stream, later, rivals, ablation, fast)},
     **{table: show_by_set for table in (teaching, added_classes, confidence, rejecting)},
     settings: show_held_out,
     scale: show,

@@ -45,7 +45,7 @@ def write_crops(photos: Path, folder: Path, side: int, noise: float) -> None:
 
 def predict(folder: Path) -> Rows:
     out = folder.with_suffix('.csv')
-    flags = ['--method', 'auto', '--backbone', 'ViT-B-32', '--zero-shot', '--out', str(out)]
+    flags = ['--backbone', 'ViT-B-32', '--zero-shot', '--out', str(out)]
     command = [sys.executable, '-m', 'adaprompt_cli', 'predict', str(folder)]
     subprocess.run([*command, '--classes', *PHOTOS, *flags], check=True)
     return {Path(row['path']): row for row in csv.DictReader(out.read_text().splitlines())}

@@ -4,8 +4,8 @@ seeds = [0]
 runs = {
     'Zero-shot': dict(config='zeroshot_cifar10c'),
     'Zero-shot, fast': dict(config='zeroshot_cifar10c', fast=True),
-    'Auto': dict(config='auto_cifar10c'),
-    'Auto, fast': dict(config='auto_cifar10c', fast=True),
+    'Auto': dict(config='auto_unrestrained_cifar10c'),
+    'Auto, fast': dict(config='auto_unrestrained_cifar10c', fast=True),
 }
 # Each is a folder of class folders, as data/eurosat/forest/1.jpg.
 real_sets = ['eurosat', 'dtd', 'caltech101', 'sketch']

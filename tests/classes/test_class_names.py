@@ -210,7 +210,7 @@ def test_a_tokenizer_that_drops_punctuation_is_heeded(
 ):
     specify_model('auto', classes, backbone=tiny_clip)
     tokenizer = open_clip.SimpleTokenizer(clean='canonicalize')  # As SigLIP's cleans its texts.
-    monkeypatch.setattr(open_clip, 'get_tokenizer', lambda name: tokenizer)
+    monkeypatch.setattr(open_clip, 'get_tokenizer', lambda name, context_length: tokenizer)
     with pytest.raises(UserError, match=cause):
         specify_model('auto', classes, backbone=tiny_clip)
 

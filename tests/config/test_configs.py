@@ -64,9 +64,10 @@ def test_every_method_has_a_cifar_config_and_adaprompt_one_for_every_data_set():
 
 
 @pytest.mark.parametrize('name', shipped('_base_/backbones'))
-def test_a_backbone_base_names_openais_weights_with_their_activation(name):
+def test_a_backbone_base_names_its_makers_weights_with_their_activation(name):
     backbone = read_config(name, '_base_/backbones').backbone
-    assert Weights.find(backbone.name, backbone.pretrained) == Weights(backbone.name, 'openai')
+    tag = 'webli' if name.startswith('siglip') else 'openai'
+    assert Weights.find(backbone.name, backbone.pretrained) == Weights(backbone.name, tag)
 
 
 def test_no_config_has_an_import_that_would_make_it_lazy():

@@ -299,5 +299,5 @@ def test_saved_files_need_no_unpickling(run, trouble, uninterrupted, monkeypatch
 
     monkeypatch.setattr(torch, 'load', noting_load)
     assert run('--resume').status == 0
-    assert loads == [True]
+    assert loads == [True, True]  # Once for the method's form, and once to resume.
     assert_same_results('run', uninterrupted)

@@ -21,6 +21,7 @@ def no_library(name, *args, load=ctypes.CDLL, **kwargs):
     return load(name, *args, **kwargs)
 
 ctypes.CDLL = no_library
+import flask, waitress
 memory = types.SimpleNamespace(memory_info=lambda: types.SimpleNamespace(peak_wset=123))
 sys.modules.update(dict.fromkeys(['fcntl', 'grp', 'pwd', 'resource']))
 del signal.SIGHUP, signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2
