@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class ReviewTimes(NamedTuple):
 
 
 def time_review(backbone: Mapping[str, Any], count: int) -> ReviewTimes:
-    """It changes the model and the environment, so it needs a process of its own."""
+    """It changes the environment, so it needs a process of its own."""
     model = MODELS.build(dict(read_config('auto', '_base_/methods').model, backbone=dict(backbone)))
     model.set_classes(names_of(CLASSES))
     with tempfile.TemporaryDirectory() as root:
@@ -48,6 +49,7 @@ def time_review(backbone: Mapping[str, Any], count: int) -> ReviewTimes:
         review = ReviewLoop.of_folder(folder, TARGET, project=project, background=True)
         (path,) = review.ask()
         times = ReviewTimes(time.perf_counter() - start, [], [])
+        assert not folder.loader.seconds['encode'], 'The features did not come from the cache.'
         with review, ThreadPoolExecutor(1) as pool:
             fitting = None
             while len(times.fits) < FITS and not review.done:
@@ -76,9 +78,10 @@ def _write_encoded_images(model: Method, photos: Path, count: int) -> None:
         own = texts[[next(numbers) % CLASSES for _ in pixels]]
         return F.normalize(own + SCATTER * F.normalize(torch.randn_like(own)))
 
-    vars(model)['prepare'], vars(model.backbone)['fit'] = made_up, lambda image: image
-    _folder(model, photos).features()
-    del vars(model)['prepare'], vars(model.backbone)['fit']
+    # A model with changed methods would not use the cache, so we change only its loader.
+    loader = (folder := _folder(model, photos)).loader
+    loader.prepare, loader.reader = made_up, replace(loader.reader, fit=lambda image: image)
+    folder.features()
 
 
 def _folder(model: Method, photos: Path) -> Folder:
