@@ -14,6 +14,7 @@ from adaprompt_plugin.utils import devices
 AS_ON_WINDOWS = """
 import ctypes, importlib, os, pkgutil, platform, signal, sys, types
 import filelock, matplotlib.figure, mmpretrain.models, open_clip, pandas, scipy.stats, submitit
+import flask, waitress
 
 def no_library(name, *args, load=ctypes.CDLL, **kwargs):
     if name is None:
@@ -21,7 +22,6 @@ def no_library(name, *args, load=ctypes.CDLL, **kwargs):
     return load(name, *args, **kwargs)
 
 ctypes.CDLL = no_library
-import flask, waitress
 memory = types.SimpleNamespace(memory_info=lambda: types.SimpleNamespace(peak_wset=123))
 sys.modules.update(dict.fromkeys(['fcntl', 'grp', 'pwd', 'resource']))
 del signal.SIGHUP, signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2
