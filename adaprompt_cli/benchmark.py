@@ -29,7 +29,9 @@ def run(args: argparse.Namespace) -> None:
 
     batches = (50 if torch.cuda.is_available() else 1) if args.batches is None else args.batches
     backbone = dict(type='OpenCLIP', name=args.backbone, pretrained=args.pretrained)
-    suite = Suite(backbone, args.methods, args.classes, args.rounds, batches, args.photos, args.reviewed)
+    suite = Suite(
+        backbone, args.methods, args.classes, args.rounds, batches, args.photos, args.reviewed
+    )
     print(
         f'{args.backbone} on {hardware(torch.device(get_device()))}, batch 64. '
         f'Medians of {args.rounds} rounds. This takes some minutes.',
