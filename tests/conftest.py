@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -177,3 +178,8 @@ def yardstick():
     if not Path(root, 'model/open_clip_config.json').is_file():
         pytest.fail(f'ADAPROMPT_REFERENCE_DATA={root} has no model/open_clip_config.json')
     return Path(root).resolve()
+
+
+def pytest_sessionstart():
+    # A shell's background jobs ignore Ctrl-C, and so would the commands that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

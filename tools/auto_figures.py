@@ -122,17 +122,21 @@ class Bench:
     def images(self, name: str) -> ImageSet:
         given = np.load(self.real / f'features/{name}.npz')
         key = 'features' if self.name == 'b32' else self.name
-        features = given[key] if key in given else self.encoded(name, given['paths'])
+        features = given[key] if key in given else self.encoded(name)
         classes = tuple(map(str, given['classes']))
         return ImageSet(torch.from_numpy(features).float(), given['labels'].astype(int), classes)
 
-    def encoded(self, name: str, paths: Sequence[str]) -> np.ndarray:
+    def files(self, name: str) -> list[Path]:
+        root = self.real if name in FOUR else self.real / name
+        return [root / path for path in np.load(self.real / f'features/{name}.npz')['paths']]
+
+    def encoded(self, name: str, count: int | None = None) -> np.ndarray:
         if not (
             path := self.cache / f'{name}.{self.name}{"_fast" * self.backbone.fast}.npy'
         ).exists():
             parts = []
-            for batch in chunked(paths, 64):
-                pictures = (Image.open(self.real / file).convert('RGB') for file in batch)
+            for batch in chunked(self.files(name)[:count], 64):
+                pictures = (Image.open(file).convert('RGB') for file in batch)
                 pixels = [pil_to_tensor(self.backbone.fit(picture)) for picture in pictures]
                 parts.append(self.backbone(torch.stack(pixels)))
             with replacing(path) as file:
@@ -309,7 +313,7 @@ def fast(bench: Bench) -> Iterator[Record]:
         model = MODELS.build(dict(type='Auto', backbone=bench.backbone))
         model.set_fast(True)
         model.set_classes(classes)
-        quick = bench.encoded(name, np.load(bench.real / f'features/{name}.npz')['paths'][:100])
+        quick = bench.encoded(name, 100)
         gain = right(model.fit(torch.from_numpy(quick)), labels[:100]).mean() - exact
         model.set_fast(False)
         yield dict(set=name, shape='Small', gain=gain)

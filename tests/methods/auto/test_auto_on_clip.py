@@ -110,14 +110,14 @@ def test_labels_do_no_harm_however_they_are_picked(benches, backbone, name):
 
 def test_suggested_labels_reach_their_target_and_beat_random_ones(bench):
     found = []
-    for name in FOUR:
+    for name in FOUR + SEVEN:
         features, labels, classes = bench.images(name)
         model, count = bench.model('auto', classes), max(20, 2 * len(classes))
         for rows in model.suggest(features, count).numpy(), np.arange(count):
             after = right(taught_fit(model, features, rows, labels[rows]), labels)
             found.append(np.delete(after, rows).mean())
     suggested, random = np.reshape(found, (-1, 2)).mean(axis=0)
-    assert suggested >= max(77, random + 4)
+    assert suggested >= max(77, random + 4) and np.mean(found[: 2 * len(FOUR) : 2]) >= 77
 
 
 def test_a_folder_of_one_class_that_the_model_misnames_is_learnt(bench):
@@ -165,9 +165,8 @@ def test_aerial_state_rejects_solar_cells_and_says_that_it_doubts(bench, adaprom
     features, _, classes = bench.images('eurosat')
     (model := bench.model('auto', classes)).fit(features[:500])
     model.save_state('aerial.pth')
-    paths = {name: np.load(bench.real / f'features/{name}.npz')['paths'] for name in SETS['b32']}
     for name, low, high in ('elpv_solar', 30, 30), ('eurosat', 0, 4):
-        files = [bench.real / path for path in paths[name][-30:]]
+        files = bench.files(name)[-30:]
         flags = '--load-state', 'aerial.pth', '--reject', '--out', 'out.csv', '--report', 'r.json'
         outcome = adaprompt('predict', *files, *flags)
         assert outcome.status == 0 and len(read_rows('out.csv')) == 30
