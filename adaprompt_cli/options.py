@@ -6,6 +6,8 @@ from typing import Any
 
 INNER_SPACE = re.compile(r'(?<=[^\s,\[(]) (?=[^\s,\])])')
 
+GREETING = 'Loading the model. The first run downloads its weights.'
+
 
 def add_model_options(parser: argparse.ArgumentParser, encodes: bool = True) -> None:
     add = parser.add_argument_group('model').add_argument
@@ -36,6 +38,15 @@ def add_class_options(group: argparse._ArgumentGroup) -> None:
         '--classes-file',
         metavar='FILE',
         help='a .txt with one name a line, or a .csv or .json, which may describe each',
+    )
+
+
+def add_images(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        'images',
+        nargs='+',
+        metavar='IMAGES',
+        help='files, folders, .txt lists, or - for paths on stdin',
     )
 
 

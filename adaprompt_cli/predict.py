@@ -7,22 +7,17 @@ from typing import Any
 from .options import (
     add_class_options,
     add_export_options,
+    add_images,
     add_method_options,
     add_model_options,
     model_options,
 )
 
 SOME_UNREADABLE = 3  # The exit status. 1 is a refusal, and 2 is argparse's.
-GREETING = 'Loading the model. The first run downloads its weights.'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        'images',
-        nargs='+',
-        metavar='IMAGES',
-        help='files, folders, .txt lists, or - for paths on stdin',
-    )
+    add_images(parser)
 
     group = parser.add_argument_group('classes and labels')
     add_class_options(group)

@@ -4,18 +4,17 @@ import argparse
 import dataclasses
 from typing import Any
 
-from .options import add_class_options, add_method_options, add_model_options, model_options
-
-GREETING = 'Loading the model. The first run downloads its weights.'
+from .options import (
+    add_class_options,
+    add_images,
+    add_method_options,
+    add_model_options,
+    model_options,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        'images',
-        nargs='+',
-        metavar='IMAGES',
-        help='files, folders, .txt lists, or - for paths on stdin',
-    )
+    add_images(parser)
     add_class_options(parser.add_argument_group('classes'))
     add = parser.add_argument_group('review').add_argument
     add('--project', metavar='DIR', help='where the answers are kept (default: FOLDER.review)')

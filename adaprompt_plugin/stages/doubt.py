@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..ops.formulas import scale_for_confidence
-from ..ops.recognition import agreement, clarity, recognition
+from ..ops.recognition import agreement, clarity
 from ..registry import STAGES
 from .base import Pool, Stage, zero_shot_text
 
@@ -26,13 +26,14 @@ class Doubt(Stage):
     def fit(self, pool: Pool) -> None:
         plain = pool.features @ self.text.T
         images, chance = len(plain), 1 / plain.shape[1]
-        skill = torch.maximum(agreement(plain), agreement(pool.logits)).clamp(min=LEAST_SKILL)
+        agreed = agreement(plain)
+        skill = torch.maximum(agreed, agreement(pool.logits)).clamp(min=LEAST_SKILL)
         supported = chance + (1 - chance) * skill
         sample = pool.logits[:: 1 + images // SAMPLE]
         own = sample.softmax(dim=-1).amax(dim=-1).mean()
         believed = clarity(plain).clamp(min=FEW_IMAGES**2 / (FEW_IMAGES**2 + images**2))
         self.scale = scale_for_confidence(sample, supported.lerp(own, believed))
-        self.recognition = torch.maximum(recognition(plain), believed)
+        self.recognition = torch.maximum(agreed, believed)
         pool.logits = self.scale * pool.logits
 
     def classify(self, features: Tensor, logits: Tensor) -> Tensor:

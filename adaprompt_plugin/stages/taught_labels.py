@@ -60,7 +60,7 @@ class TaughtLabels(LinearStage):
 
         selection = Selection.of(points, before, rows, labels)
         self.scale, change, sharpening = fit_process(points, before, rows, labels, selection)
-        bonus = selection.picked * ALIKE_LOGIT * look_alikes(points, untaught, rows, labels)
+        bonus = selection.by_outcome * ALIKE_LOGIT * look_alikes(points, untaught, rows, labels)
         pool.logits = sharpening * selection.keeping_shares(self.scale * before + change) + bonus
 
         # Later images may be of any class, so there the process decides only among taught classes.

@@ -24,7 +24,7 @@ SHIFT_ROUNDS, SHARPNESS = 10, 4
 class Selection(NamedTuple):
     """How the labels seem to be picked. Every value is from 0 to 1."""
 
-    by_outcome: Tensor  # Only the mistakes, or only the images that were right.
+    by_outcome: Tensor  # Only the mistakes, or only right ones. It is never below `by_class`.
     by_class: Tensor  # Only some of the classes.
     passed_over: Tensor  # (classes,) Those that were left out.
     no_contrast: Tensor  # Only one class or no mistake, which says nothing of where classes end.
@@ -58,10 +58,6 @@ class Selection(NamedTuple):
         kept = torch.maximum(passed_over, (counts == 0) * (-len(labels) * shares).exp())
         least_shares = (1 - no_contrast) * kept * label_shares(logits).clamp(max=1 / len(shares))
         return cls(by_outcome, by_class, passed_over, no_contrast, least_shares)
-
-    @property
-    def picked(self) -> Tensor:
-        return torch.maximum(self.by_outcome, self.by_class)
 
     def keeping_shares(self, logits: Tensor) -> Tensor:
         """The logits, with each class raised until it gets about its least share of the images."""
