@@ -6,7 +6,7 @@ from typing import Any
 
 INNER_SPACE = re.compile(r'(?<=[^\s,\[(]) (?=[^\s,\])])')
 
-GREETING = 'Loading the model. The first run downloads its weights.'
+LOADING = 'Loading the model. The first run downloads its weights.'
 
 
 def add_model_options(parser: argparse.ArgumentParser, encodes: bool = True) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from .options import (
+    LOADING,
     add_class_options,
     add_export_options,
     add_images,
@@ -14,6 +15,7 @@ from .options import (
 )
 
 SOME_UNREADABLE = 3  # The exit status. 1 is a refusal, and 2 is argparse's.
+GREETING = LOADING
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,15 @@ import dataclasses
 from typing import Any
 
 from .options import (
+    LOADING,
     add_class_options,
     add_images,
     add_method_options,
     add_model_options,
     model_options,
 )
+
+GREETING = LOADING
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
