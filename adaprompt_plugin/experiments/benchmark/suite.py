@@ -16,7 +16,7 @@ from ...evaluation.table import text_table
 from ...utils.errors import require_count
 from . import peers, reviewing, timing
 from .photos import time_commands
-from .timing import Chunks, Stopwatch, in_new_process
+from .timing import Chunks, Stopwatch, in_new_process, spread
 from .workload import BATCH, Workload, names_of
 
 SHORT_STREAM = 100  # Batches.
@@ -62,7 +62,7 @@ class Suite:
         return (
             f'predict --fast on {self.photo_count:,} JPEGs of 12 megapixels: '
             f"{np.median(ours):,.0f} s against a plain script's {np.median(theirs):,.0f}, or "
-            f'{_spread(theirs / ours, ".2f")} times as fast.'
+            f'{spread(theirs / ours, ".2f")} times as fast.'
         )
 
     def review(self) -> str:
@@ -71,8 +71,8 @@ class Suite:
             f'A review of {self.reviewed_count:,} encoded images of {reviewing.CLASSES} classes '
             f'has its first question after {times.opening:.1f} s, besides loading the model.\n'
             f'Saving an answer and choosing the next question takes '
-            f'{_spread(1000 * np.array(times.turns), ",.0f")} ms, while fits of '
-            f'{_spread(np.array(times.fits), ".1f")} s run in the background.'
+            f'{spread(1000 * np.array(times.turns), ",.0f")} ms, while fits of '
+            f'{spread(np.array(times.fits), ".1f")} s run in the background.'
         )
 
     def amp(self) -> str:
@@ -87,7 +87,7 @@ class Suite:
         ratios = [np.divide(watch.ours, watch.bare[None]) for watch in (encoded, cached)]
         return (
             f'Cached features, 10 classes: {1 / np.median(cached.ours):,.0f} images/s against '
-            f'{1 / np.median(encoded.ours):,.1f}, or {_spread(np.divide(*ratios), ".1f")} '
+            f'{1 / np.median(encoded.ours):,.1f}, or {spread(np.divide(*ratios), ".1f")} '
             'times as many.'
         )
 
@@ -107,7 +107,7 @@ class Suite:
     def workers(self) -> str:
         turns = [2] + [1, 2] * min(self.rounds, 3)  # The first is a warm-up.
         _, *seconds = in_new_process(timing.time_sweep, Workload(self.backbone), turns)
-        speedup = _spread(np.divide(seconds[::2], seconds[1::2]), '.2f')
+        speedup = spread(np.divide(seconds[::2], seconds[1::2]), '.2f')
         return f'A sweep on two one-thread CPU workers: {speedup} times as fast as on one.'
 
     def _workloads(self, fast: bool = False) -> list[Workload]:
@@ -133,11 +133,7 @@ class Suite:
             if peer:
                 rivals[f'{peer.name}, {peers.CHUNK}'] = watch.peers
             for rival, bare in rivals.items():
-                ratio = _spread(np.divide(watch.ours, bare), '.2f')
+                ratio = spread(np.divide(watch.ours, bare), '.2f')
                 rows.append([workload.method, workload.classes, rival, ratio, speed, peak, *shares])
         header = ['method', 'classes', 'bare, chunk', 'ratio (range)', 'images/s', 'peak GiB']
         return '\n'.join([text_table(rows, [*header, 'data', 'encoding', 'the rest']), *towers])
-
-
-def _spread(values: np.ndarray, style: str) -> str:
-    return f'{np.median(values):{style}} ({values.min():{style}} to {values.max():{style}})'

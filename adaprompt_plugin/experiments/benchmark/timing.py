@@ -180,3 +180,8 @@ def time_sweep(workload: Workload, workers: list[int]) -> list[float]:
             if sweep.left:
                 raise RuntimeError(sweep.left[0].error)
     return seconds
+
+
+def spread(values: np.ndarray, style: str) -> str:
+    """The median and the range."""
+    return f'{np.median(values):{style}} ({values.min():{style}} to {values.max():{style}})'
