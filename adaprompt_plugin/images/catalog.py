@@ -102,6 +102,17 @@ class Catalog:
             raise UserError(f'Cannot read {source!s}: it was changed during the run.')
         return image
 
+    def read_bytes(self, path: str) -> bytes:
+        """The image's encoded bytes. Refuse a file that changed during the run."""
+        try:
+            with open(path, 'rb') as file:
+                data = file.read()
+        except OSError as error:
+            raise UserError(f'Cannot read {path}: {error.strerror}.') from error
+        if self.has_changed(path):
+            raise UserError(f'Cannot read {path}: it was changed during the run.')
+        return data
+
     def as_of(self, path: str, moment: int) -> str:
         """The likely fingerprint of `path` at `moment`, judging by the versions in the cache."""
         earlier, now = [v for v in self._versions(path) if v.since <= moment], self._content(path)

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from ..utils.errors import UserError
+from ..utils.image_names import split_frame
 
 MAX_PIXELS = 250_000_000
 Source = str | os.PathLike[str] | bytes | np.ndarray | Image.Image
@@ -27,6 +28,12 @@ def as_rgb_source(image: object, channel_order: str) -> Source:
         raise UserError(f'An image is {kinds}, not {type(image).__name__}.')
     check_array(image)
     return image if channel_order == 'rgb' else swap_red_and_blue(image)
+
+
+def clip_of(source: Source) -> str | None:
+    """The video that this image is a frame of, if any. Only the name is looked at."""
+    frame = split_frame(source) if isinstance(source, str) else None
+    return frame[0] if frame else None
 
 
 def check_array(array: np.ndarray) -> None:
