@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from ..utils.errors import UserError
-from ..utils.image_names import split_frame
+from ..utils.image_names import split_frame, split_member
 
 MAX_PIXELS = 250_000_000
 Source = str | os.PathLike[str] | bytes | np.ndarray | Image.Image
@@ -34,6 +34,12 @@ def clip_of(source: Source) -> str | None:
     """The video that this image is a frame of, if any. Only the name is looked at."""
     frame = split_frame(source) if isinstance(source, str) else None
     return frame[0] if frame else None
+
+
+def container_of(name: str) -> str | None:
+    """The archive or else the video that holds this image. Only the name is looked at."""
+    member = split_member(name, is_file=lambda archive: True)
+    return member[0] if member else clip_of(name)
 
 
 def check_array(array: np.ndarray) -> None:

@@ -34,6 +34,7 @@ from .review.table import ReviewTable, is_review_table
 from .target import reviewed_table
 
 ROW_OVERHEAD = 12  # Bytes of a row for each class in it, beside the name.
+MOST_LABELS = 100_000_000  # Images times --top-k. Each takes 8 bytes of memory.
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,22 @@ class Plan:
     privacy: Privacy
 
 
-def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
+@dataclass(frozen=True)
+class Checked:
+    """What is known of a job before any image is read."""
+
+    inputs: Inputs
+    spec: ModelSpec
+    classes: list[str]
+    added: list[str]  # The classes that the table of --teach has added.
+    numbers: Mapping[int, str]
+    labels: Labels | None  # Only with --class-folders.
+    rows: Mapping[str, Sequence[LabelRow]]  # Of each table.
+    reviewed: ReviewTable | None
+
+
+def check_job(job: Job, inputs: Inputs | None = None) -> Checked:
+    """Make the checks that read no image. The images are listed unless `inputs` has them."""
     require_count('--top-k', job.top_k)
     if job.workers is not None:
         require_count('--workers', job.workers, least=0)
@@ -111,7 +127,7 @@ def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
     refuse_overwriting(
         job.outputs, [*read, *(('IMAGES', p) for p in job.images if Path(p).is_file())]
     )
-    inputs = Inputs(job.images)
+    inputs = inputs or Inputs(job.images)
     classes = list(given := _classes(job, inputs))
     numbers = class_numbers(job.classes_file) if job.classes_file else {}
     labels = labels_from_folders(inputs, classes, numbers) if job.class_folders else None
@@ -120,14 +136,27 @@ def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
     added = _added_classes(job.teach, rows[job.teach], reviewed, classes) if job.teach else []
     worded = described(classes := [*classes, *added], phrases_of(given))
     spec = specify_model(job.method, worded, state=job.load_state, **job.model_options)
+    if len(inputs.paths) * min(job.top_k, len(classes)) > MOST_LABELS:
+        raise UserError(
+            f'A run writes up to {MOST_LABELS:,} labels. For {len(inputs.paths):,} images, lower '
+            f'--top-k to {MOST_LABELS // len(inputs.paths):,}.'
+        )
     _check_outputs(job, inputs.paths, spec)
+    return Checked(inputs, spec, classes, added, numbers, labels, rows, reviewed)
 
-    # Reading every file may take long, so it comes after the other checks.
+
+def make_plan(job: Job, tell: Callable[[str], None], checked: Checked | None = None) -> Plan:
+    """Reading every file may take long, so it comes after the checks of `check_job`."""
+    checked = checked or check_job(job)
+    inputs, spec, classes, labels = checked.inputs, checked.spec, checked.classes, checked.labels
     privacy, catalog = Privacy([*inputs.paths, job.load_state]), Catalog(cached=not job.no_store)
     with privacy.applied():
         catalog.survey(inputs.paths, tell)
-        matches = {t: Matcher(t, inputs.paths, catalog).match(own) for t, own in rows.items()}
-    class_of = class_reader(classes, numbers)
+        matches = {
+            table: Matcher(table, inputs.paths, catalog).match(rows)
+            for table, rows in checked.rows.items()
+        }
+    class_of = class_reader(classes, checked.numbers)
     if job.labels:
         labels = labels_of(matches[job.labels], len(inputs.paths), class_of)
         if (labels.values == UNLABELLED).all():
@@ -136,13 +165,13 @@ def make_plan(job: Job, tell: Callable[[str], None]) -> Plan:
     if job.teach:
         fingerprints = list(map(catalog.fingerprint, inputs.paths))
         taught = taught_by(matches[job.teach], fingerprints, class_of)
-        taught.new_classes = added
+        taught.new_classes = checked.added
         privacy.add(elsewhere := [row.path for row in taught.elsewhere])
         catalog.survey(elsewhere, tell)
     _check_method(job, spec, taught, len(inputs.paths))
     with privacy.applied():
         gallery = Gallery(job.show_dir, classes) if job.show_dir else None
-    return Plan(inputs, catalog, labels, taught, reviewed, spec, gallery, privacy)
+    return Plan(inputs, catalog, labels, taught, checked.reviewed, spec, gallery, privacy)
 
 
 def _classes(job: Job, inputs: Inputs) -> Classes:
