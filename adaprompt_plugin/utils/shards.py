@@ -4,8 +4,10 @@ A shard is a file with the keys of its records, and then each record with a CRC.
 and never changes, so any number of jobs may share a folder of shards without a lock.
 """
 
+import os
 import uuid
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +18,7 @@ import numpy as np
 from .drafts import clear_drafts
 from .files import write_bytes
 
-KEY = np.dtype('S16')
+KEY, CRC = np.dtype('S16'), np.dtype('<u4')
 
 
 class Shards:
@@ -24,18 +26,19 @@ class Shards:
 
     def __init__(self, folder: Path, suffix: str, value: Any) -> None:
         self.folder, self.suffix = folder, suffix
-        self.record = np.dtype([('value', value), ('crc', '<u4')])
+        self.record = np.dtype([('value', value), ('crc', CRC)])
 
     def find(self, key: bytes) -> Iterator[Any]:
         """Every undamaged value that was written under `key`."""
         paths, starts, order, keys = self._index
-        for place in order[keys.searchsorted(key) : keys.searchsorted(key, 'right')]:
-            file = starts.searchsorted(place, 'right') - 1
+        for place in order[keys.searchsorted(key) : keys.searchsorted(key, 'right')].tolist():
+            file = bisect_right(starts, place) - 1
             count, row = starts[file + 1] - starts[file], place - starts[file]
-            offset = count * KEY.itemsize + row * self.record.itemsize
-            for record in _read(paths[file], self.record, 1, offset):
-                if zlib.crc32(key + record['value'].tobytes()) == record['crc']:
-                    yield record['value']
+            size = self.record.itemsize
+            data = _read(paths[file], count * KEY.itemsize + row * size, size)
+            value, crc = data[: -CRC.itemsize], int.from_bytes(data[-CRC.itemsize :], 'little')
+            if len(data) == size and zlib.crc32(key + value) == crc:
+                yield np.frombuffer(bytearray(data), self.record)['value'][0]
 
     def write(self, entries: Sequence[tuple[bytes, Any]]) -> None:
         records = np.array([(value, 0) for _, value in entries], self.record)
@@ -46,24 +49,28 @@ class Shards:
         write_bytes(path, b''.join(keys) + records.tobytes())
 
     @cached_property
-    def _index(self) -> tuple[list[Path], np.ndarray, np.ndarray, np.ndarray]:
+    def _index(self) -> tuple[list[str], list[int], np.ndarray, np.ndarray]:
         """The files, the number of keys before each file, the sort order, and the sorted keys."""
         clear_drafts(self.folder)
-        paths = sorted(self.folder.glob(f'*{self.suffix}'))
+        paths = sorted(map(str, self.folder.glob(f'*{self.suffix}')))
         keys = list(map(self._keys, paths))
         joined = np.concatenate([np.empty(0, KEY), *keys])
         order = joined.argsort()
-        return paths, np.cumsum([0, *map(len, keys)]), order, joined[order]
+        return paths, np.cumsum([0, *map(len, keys)]).tolist(), order, joined[order]
 
-    def _keys(self, path: Path) -> np.ndarray:
+    def _keys(self, path: str) -> np.ndarray:
         try:
-            return _read(path, KEY, path.stat().st_size // (KEY.itemsize + self.record.itemsize))
+            count = os.path.getsize(path) // (KEY.itemsize + self.record.itemsize)
+            return np.fromfile(path, KEY, count)
         except OSError:
             return np.empty(0, KEY)
 
 
-def _read(path: Path, dtype: np.dtype, count: int, offset: int = 0) -> np.ndarray:
+def _read(path: str, offset: int, size: int) -> bytes:
+    """No file is kept open, since a large cache has more shards than a process may open."""
     try:
-        return np.fromfile(path, dtype, count, offset=offset)
+        with open(path, 'rb', buffering=0) as file:
+            file.seek(offset)
+            return file.read(size)
     except OSError:  # The cache was cleared meanwhile, or the shard is another user's.
-        return np.empty(0, dtype)
+        return b''
