@@ -8,6 +8,7 @@ import torch
 from mmengine.registry import LOOPS
 from mmengine.runner import Runner, TestLoop
 
+from ..cluster.ranks import RankDied
 from ..methods.core.model import with_predictions
 from ..streams.driver import Progress, drive
 from ..streams.loader import Batch
@@ -16,7 +17,6 @@ from ..utils.errors import UserError, blaming
 from ..utils.log import info
 from ..utils.signals import StopRequest
 from .hook import adaptation_hook, stream_loader
-from .ranks import RankDied
 from .run import Run
 
 

@@ -11,6 +11,7 @@ import torch
 from mmengine.runner import Runner
 from mmpretrain.structures import DataSample
 
+from ..cluster.ranks import Ranks
 from ..config.defaults import differences
 from ..config.description import RunDescription
 from ..evaluation.record import FILE_NAME, make_record, score_domains
@@ -22,7 +23,6 @@ from ..utils.devices import device_notice, hardware, peak_memory
 from ..utils.errors import UserError
 from ..utils.log import info, warn
 from . import purity, results, workdir
-from .ranks import Ranks
 from .snapshots import Snapshots, describe_change
 
 SCALAR_INTERVAL = 10  # In batches.

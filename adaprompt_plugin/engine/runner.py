@@ -17,6 +17,7 @@ from mmengine.logging import MMLogger
 from mmengine.runner import BaseLoop, Runner
 from torch import nn
 
+from ..cluster.ranks import Ranks, start_process_group
 from ..config.checks import TRAINING_KEYS, check_config
 from ..datasets.opening import open_dataset
 from ..registry import MODELS, RUNNERS, build
@@ -24,7 +25,6 @@ from ..upgrades.old_files import as_it_began
 from ..utils.errors import UserError, blaming
 from ..utils.log import warn
 from .hook import adaptation_hook, stream_loader
-from .ranks import Ranks, start_process_group
 from .snapshots import method_so_far
 
 PREAMBLE = ('\n---', 'Config:', 'Hooks will be executed')

@@ -12,7 +12,7 @@ from processes import IMAGES, assert_same_results, assert_units_predict_as, posi
 from small import REPOSITORY
 from trouble import wait_for
 
-from adaprompt_plugin.experiments.sweeps.slurm import in_queue
+from adaprompt_plugin.cluster.slurm import in_queue
 
 pytest_plugins = ['processes', 'local_slurm']
 

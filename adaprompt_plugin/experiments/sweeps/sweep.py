@@ -1,7 +1,6 @@
 """A sweep: plan the units, fetch what they need, and run those that are not done."""
 
 import shlex
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
@@ -12,6 +11,7 @@ import torch
 from mmengine.device import get_device
 from more_itertools import collapse, flatten, map_reduce
 
+from ...cluster.slurm import ArrayRequest, wait_for
 from ...evaluation.record import FILE_NAME, read_record
 from ...evaluation.table import text_table
 from ...registry import MODELS, build
@@ -24,7 +24,6 @@ from .experiment import Experiment, Names
 from .local import run_locally
 from .planning import PlannedUnit, Planner
 
-POLL_SECONDS = 5
 OF_UNKNOWN_CODE = (
     'Some results do not say which version of your code made them, and are kept. '
     'If it has changed since, pass --rerun NAME.'
@@ -112,17 +111,16 @@ class Sweep:
             total += sum(map(len, groups))
             run_locally(groups, workers, on_end)
 
-    def submit(self, request: slurm.ArrayRequest, wait: bool) -> None:
+    def submit(self, request: ArrayRequest, wait: bool) -> None:
         for groups in self._rounds():
-            job, tasks = slurm.submit(groups, request)
+            job, tasks = slurm.submit(groups, request, self.folder)
             status = shlex.join(['adaprompt', 'status', str(self.folder)])
             _say(f'Submitted {tasks:,} tasks as job {job}. See: {status}')
             if not wait:
                 if any(cell.undecided for cell in self._cells):
                     _say('When they have ended, the same command submits what the grids choose.')
                 return
-            while slurm.in_queue(job):
-                time.sleep(POLL_SECONDS)
+            wait_for(job)
             if any(unit.state == 'waiting' for unit in flatten(groups)):
                 _say(f'Some tasks ended early. Their logs are in {self.folder / slurm.LOG_FOLDER}')
 

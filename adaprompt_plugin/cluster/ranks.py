@@ -62,8 +62,7 @@ def _read_slurm_environment() -> None:
 
 
 class RankDied(UserError):
-    def __init__(self) -> None:
-        super().__init__('Another rank has died; see its error. Go on with --resume.')
+    """Another rank has ended before this one was done with it."""
 
 
 class Ranks:
@@ -73,8 +72,9 @@ class Ranks:
     this before anything that may fail: until then, a rank's death goes unnoticed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, way_on: str = 'Go on with --resume.') -> None:
         self.rank, self.size = get_dist_info()
+        self._on_death = f'Another rank has died; see its error. {way_on}'
         self._group: Any = None
         if self.size > 1:
             self._group = dist.new_group(backend='gloo', timeout=PATIENCE)
@@ -114,7 +114,7 @@ class Ranks:
             try:
                 dist.broadcast_object_list(box, group=self._group)
             except RuntimeError as error:
-                raise RankDied from error
+                raise RankDied(self._on_death) from error
         return box[0]
 
     def _answer(self, working: bool, stop: StopRequest) -> bool:
@@ -134,5 +134,5 @@ class Ranks:
                 self._answers, dist.ReduceOp.MAX, self._group, async_op=True
             )
         except RuntimeError as error:
-            raise RankDied from error
+            raise RankDied(self._on_death) from error
         return False
