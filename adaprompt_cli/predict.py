@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--reject', action='store_true', help='mark the images that belong to no class')
 
     add = parser.add_argument_group('output').add_argument
-    add('--out', required=True, metavar='FILE', help='the predictions, as .csv or .jsonl')
+    add('--out', required=True, metavar='FILE', help='predictions, as .csv, .jsonl or .parquet')
     add('--top-k', type=int, default=1, metavar='K', help='write the K likeliest classes')
     add('--zero-shot', action='store_true', help='write the zero-shot label beside the adapted one')
     add('--review', metavar='FILE', help='an .html page on which to confirm and correct labels')

@@ -232,7 +232,7 @@ def test_names_from_folders_reach_the_prompts_with_spaces(predict):
         (['--class-folders', '--classes', 'bear', 'foxx', 'sea_lion'], "'foxx'"),
         ([*NAMED, '--labels', 'out.csv'], 'would overwrite'),
         ([*NAMED, '--report', 'out.csv'], 'would overwrite'),
-        ([*NAMED, '--out', 'out.xlsx'], '.csv or .jsonl'),
+        ([*NAMED, '--out', 'out.xlsx'], '.csv, .jsonl or .parquet'),
         ([*NAMED, '--out', 'out.csv/inside.csv'], 'Cannot write'),
         ([*NAMED, '--save-state', 'photos'], 'is a folder'),
         ([*NAMED, '--show-dir', 'photos/drawn'], 'outside'),
