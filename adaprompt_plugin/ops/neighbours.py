@@ -8,7 +8,7 @@ from torch import Tensor
 
 MOST_PAIRS = 2**24  # The number of similarities that are in memory at once.
 STRIP = 512  # Rows of a symmetric product that are computed at once.
-MOST_EXACT = 100_000  # The exact search takes quadratic time, so more images are clustered first.
+MOST_EXACT = 30_000  # The exact search takes quadratic time, so more images are clustered first.
 PROBED_CELLS = 16
 KMEANS_ROUNDS, KMEANS_POINTS_PER_CELL = 10, 256
 COPY_TOLERANCE = 1e-3  # This exceeds rounding errors, but separates different images.

@@ -1,7 +1,7 @@
 """The one way in which a method meets a user's images. The command and the inferencer share it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -20,7 +20,8 @@ from ..streams.driver import drive
 from ..streams.loader import Batch, BatchLoader
 from ..streams.loading import load_images
 from ..streams.reader import Unreadable
-from .second_pass import Spool
+from .parts import Parts, frames_by_clip
+from .spool import Spool
 
 
 class Results(Protocol):
@@ -41,7 +42,7 @@ class Folder:
         order: The rows in the order in which they are read. By default, as they are given.
         on_unreadable: If given, it is told of an unreadable image, and the others go on.
         play: Takes a loader through its batches. The command's also shows the progress.
-        keeps_features: Whether a stream's features stay in memory, for `features`.
+        keeps_features: Whether a stream's features are kept, for `features` and `parts`.
     """
 
     model: Method
@@ -54,28 +55,27 @@ class Folder:
     on_unreadable: Callable[[Unreadable], None] | None = None
     play: Callable[..., None] = drive
     keeps_features: bool = False
-    _kept: list[tuple[np.ndarray, Tensor]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # A model that has seen brighter 16-bit images reads these with the same range.
         self.catalog.ranges = self.catalog.ranges.widened(self.model.provenance.value_ranges)
+        self._spool = Spool(len(self.images))
 
     def stream(self, results: Results, adapt: bool = True, twice: bool = False) -> None:
         """Predict batch by batch. With `twice`, the adapted model then predicts them all again."""
-        spool = Spool() if twice and not self.model.tunes_image_tower else None
+        spools = (twice or self.keeps_features) and not self.model.tunes_image_tower
 
         def first(batch: Batch) -> None:
-            if spool:
-                spool.add(batch)
-            if self.keeps_features and 'features' in batch:
-                self._kept.append((batch.rows, self.model.plain_view(batch['features']).clone()))
+            if spools:
+                self._spool.add(batch.rows, batch['features'])
             self._predict(batch, results, adapt)
 
         if adapt:
             self._keep_range()
         self.play(self.loader, first)
         if twice:
-            self.play(spool or self.loader, lambda batch: self._predict(batch, results, False))
+            again = self._spool if spools else self.loader
+            self.play(again, lambda batch: self._predict(batch, results, False))
 
     def fit(self, results: Results, shuffled: np.ndarray | None = None) -> None:
         """Fit the model to all the images together, and then predict them.
@@ -83,33 +83,30 @@ class Folder:
         A method that tunes on a sample first gets the rows in the order `shuffled`, or in `order`.
         """
         model, loader = self.model, self.loader
-        before: list[Tensor] = []  # The zero-shot labels.
+        before = torch.zeros(len(self.images), dtype=torch.long)  # The zero-shot labels.
 
         def read_sample(take: Callable[[Tensor], None], enough: Callable[[], bool]) -> None:
             own = loader if shuffled is None else self._load(shuffled)
             self.play(own, lambda batch: take(batch[own.prepared]), enough=enough)
 
         def keep(batch: Batch) -> None:
-            self._kept.append((batch.rows, fit.encode(batch[loader.prepared])))
-            if model.tunes_image_tower:
-                before.append(model.predict_untouched(batch['pixels']).argmax(dim=-1).cpu())
-            else:  # It costs little, and leaves a run that is stopped with something to save.
-                self._predict(batch, results, adapt=False)
-                before.append(torch.cat([s.pred_label_before for s in batch['data_samples']]))
+            inputs = batch[loader.prepared]
+            self._spool.add(batch.rows, fit.encode(inputs))
+            untouched = model.predict_untouched(inputs).softmax(dim=-1).cpu()
+            before[batch.rows] = untouched.argmax(dim=-1)
+            if not model.tunes_image_tower:  # A run that is stopped then has something to save.
+                record(batch.rows, model.predict(inputs).softmax(dim=-1).cpu())
+
+        def record(rows: np.ndarray, scores: Tensor) -> None:
+            samples = with_predictions([DataSample() for _ in rows], scores, before[rows])
+            self._record(results, rows, samples, lambda: self._spool.read(rows))
 
         self._keep_range()
         fit = model.folder_fit(max(1, self.batch_size // model.views), self.seed)
         fit.prepare(read_sample)
-        self.play(loader, keep)
-        if not self._kept:
-            return
-        (rows, inputs), labels_before = self._joined(), torch.cat(before)
-        logits = fit.finish(inputs).cpu()
-        for start in range(0, len(rows), self.batch_size):
-            part = slice(start, start + self.batch_size)
-            blank = [DataSample() for _ in rows[part]]
-            samples = with_predictions(blank, logits[part].softmax(dim=-1), labels_before[part])
-            self._record(results, rows[part], samples, inputs[part])
+        self.play(self._in_place(), keep)
+        for rows, logits in self.parts().fitted(fit.finish):
+            record(rows, logits.softmax(dim=-1))
 
     def teach(self, labels: Sequence[int]) -> None:
         """`labels` has a class number for each image."""
@@ -121,22 +118,47 @@ class Folder:
 
     def suggest(self, count: int, among: np.ndarray | None = None) -> list[int]:
         """The rows that are most worth a label. `among` is a mask of those to consider."""
-        rows, features = self.features()
-        if among is not None:
-            rows, features = rows[among[rows]], features[torch.from_numpy(among[rows])]
-        return rows[suggest(self.model, features, count, self._fingerprints(rows)).numpy()].tolist()
+        chosen: list[int] = []
+        for part in self.parts(np.sort(self._encoded(among))):
+            if len(chosen) < count:
+                features, fingerprints = self._read(part), self._fingerprints(part)
+                best = suggest(self.model, features, count - len(chosen), fingerprints)
+                chosen += part[best.numpy()].tolist()
+        return chosen
 
     def features(self) -> tuple[np.ndarray, Tensor]:
         """The readable rows in rising order, and their features. These are encoded if need be."""
-        if not self._kept:
-            key = self.loader.prepared
-            self.play(self.loader, lambda batch: self._kept.append((batch.rows, batch[key])))
-        rows, features = self._joined()
-        return np.sort(rows), features[torch.from_numpy(rows.argsort())]
+        rows = np.sort(self._encoded())
+        return rows, self._read(rows)
+
+    def parts(self, rows: np.ndarray | None = None) -> Parts:
+        """`rows`, or all that were read, divided so that each part can be fitted at once."""
+        rows = self._spool.among(self._order) if rows is None else rows
+        clips = frames_by_clip(self.images, np.sort(rows))
+        return Parts(self.model, rows, self._read, self._fingerprint, clips)
 
     @cached_property
     def loader(self) -> BatchLoader:
-        return self._load(np.arange(len(self.images)) if self.order is None else self.order)
+        return self._load(self._order)
+
+    @property
+    def _order(self) -> np.ndarray:
+        return np.arange(len(self.images)) if self.order is None else self.order
+
+    def _in_place(self) -> BatchLoader:
+        """A loader for when the order has no effect. Shards and videos are best read in one go."""
+        return self.loader if self.order is None else self._load(np.sort(self.order))
+
+    def _encoded(self, among: np.ndarray | None = None) -> np.ndarray:
+        if not len(self._spool):
+            key = self.loader.prepared
+            self.play(self._in_place(), lambda batch: self._spool.add(batch.rows, batch[key]))
+        rows = self._spool.among(self._order)
+        return rows if among is None else rows[among[rows]]
+
+    def _read(self, rows: np.ndarray) -> Tensor:
+        features = self._spool.read(rows).to(self.model.backbone.device)
+        return self.model.plain_view(features) if features.ndim == 3 else features
 
     def _load(self, order: np.ndarray) -> BatchLoader:
         loader = load_images(
@@ -148,26 +170,26 @@ class Folder:
 
     def _predict(self, batch: Batch, results: Results, adapt: bool) -> None:
         samples = self.model.test_step(batch, adapt)
-        self._record(results, batch.rows, samples, batch[self.loader.prepared])
+        self._record(results, batch.rows, samples, lambda: batch[self.loader.prepared])
 
     def _record(
-        self, results: Results, rows: np.ndarray, samples: Sequence[DataSample], inputs: Tensor
+        self,
+        results: Results,
+        rows: np.ndarray,
+        samples: Sequence[DataSample],
+        inputs: Callable[[], Tensor],
     ) -> None:
         results.record(rows, samples)
         if (teacher := Teacher(self.model)).has_taught:
-            labels = teacher.labels_of(inputs, self._fingerprints(rows)).numpy()
+            labels = teacher.labels_of(inputs(), self._fingerprints(rows)).numpy()
             for row, label in zip(rows[labels >= 0], labels[labels >= 0], strict=True):
                 results.overrule(int(row), int(label))
 
-    def _joined(self) -> tuple[np.ndarray, Tensor]:
-        if not self._kept:
-            return np.empty(0, int), torch.empty(0)
-        rows, parts = zip(*self._kept, strict=True)
-        self._kept = [(np.concatenate(rows), torch.cat(parts))]  # This frees the parts.
-        return self._kept[0]
+    def _fingerprint(self, row: int) -> str:
+        return self.catalog.fingerprint(self.images[row])
 
     def _fingerprints(self, rows: np.ndarray) -> list[str]:
-        return [self.catalog.fingerprint(self.images[row]) for row in rows]
+        return list(map(self._fingerprint, rows))
 
     def _keep_range(self) -> None:
         self.model.provenance.value_ranges = dict(self.catalog.ranges)

@@ -1,5 +1,8 @@
 """How well each image of a folder belongs to any of the classes."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,12 +13,36 @@ from ..ops.familiarity import Familiarity
 from ..ops.formulas import TINY
 from ..ops.recognition import recognition, seen_classes
 from ..ops.similarity import half_whitened, smoothed
+from .folder import Folder
+from .inputs.true_labels import UNLABELLED
+from .predictions import Predictions
 
 THRESHOLD = 0.35  # Below this, an image counts as an outlier.
 FEWEST_IMAGES = 20  # Fewer images say too little about what is usual.
 LEAST_USUAL = 0.1  # In a folder of one class, no image stands out for it.
 OWN_SHARE, ROUNDS = 0.3, 6
 NEARLY_ALL = 0.9
+
+
+@torch.no_grad()
+def reject(
+    folder: Folder, predictions: Predictions, fitted: Tensor | None, tell: Callable[[str], None]
+) -> None:
+    """Mark the outliers among the predictions. `fitted` are the features of any loaded state."""
+    parts, scores, estranged = folder.parts(), np.zeros(len(predictions.paths)), False
+    if sum(map(len, parts)) < FEWEST_IMAGES:
+        tell('Too few different images could be read for --reject.')
+        return
+    for rows in map(np.sort, parts):
+        features = F.normalize(parts.read(rows))
+        scores[rows] = belonging(features, folder.model.text_logits(features)).cpu().numpy()
+        if fitted is not None and (unlike := foreign(features, fitted, folder.model)).any():
+            scores[rows[unlike.cpu().numpy()]], estranged = 0, True
+    if estranged:
+        tell('Most of these images are unlike those that the state was fitted on.')
+    scores[parts.rows] = scores[parts.leaders[parts.rows]]
+    predictions.belonging, predictions.rejected[parts.rows] = scores, scores[parts.rows] < THRESHOLD
+    predictions.rejected[predictions.taught != UNLABELLED] = False
 
 
 def belonging(features: Tensor, logits: Tensor) -> Tensor:

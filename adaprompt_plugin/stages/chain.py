@@ -52,7 +52,7 @@ class StageChain:
 
     @property
     def taught_features(self) -> Tensor:
-        return self.taught.features if self.taught else self.text[:0]
+        return self.taught.features[self.taught.used] if self.taught else self.text[:0]
 
     def start(self, text: Tensor) -> None:
         self.text = text

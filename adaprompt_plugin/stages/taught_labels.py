@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,12 @@ LEAST_LOG_PROBABILITY = -8.0  # The model is never so sure that labels cannot ov
 MOST_USED = 4096  # This bounds the cost of many labels.
 ALIKE_LOGIT = 12.0  # What a look-alike gets for its class.
 TAUGHT_LOGIT = 40.0  # The logit that a taught feature gets for its label.
+
+
+class Spread(NamedTuple):
+    logits: Tensor
+    lasting: Tensor  # The logits that the classifier for later images should give.
+    scale: Tensor  # The factor on the untaught logits.
 
 
 @STAGES.register_module()
@@ -48,26 +55,37 @@ class TaughtLabels(LinearStage):
         rows = same_pictures(features, fingerprints, self.features, self.fingerprints)
         return F.pad(self.labels, (0, 1), value=-1)[rows]
 
+    @property
+    def used(self) -> slice:
+        """The labels that the stage learns from. The others hold only for their own images."""
+        return slice(None, None, max(1, math.ceil(len(self.labels) / MOST_USED)))
+
     def fit(self, pool: Pool) -> None:
-        if not len(self.labels):
-            return
-        used = slice(None, None, math.ceil(len(self.labels) / MOST_USED))
-        rows, labels = copies_among(self.features[used], pool.features), self.labels[used]
-        points = cluster_embeddings(pool.features, pool.method_logits)
-        untaught = pool.logits.log_softmax(dim=-1)
+        if len(self.labels):
+            points = cluster_embeddings(pool.features, pool.method_logits)
+            untaught = pool.logits.log_softmax(dim=-1)
+            pool.logits, lasting, self.scale = self.spread(pool.features, points, untaught)
+            self.weight, self.bias = imitate(pool.features, self.scale * untaught, lasting)
+
+    def spread(self, features: Tensor, points: Tensor, untaught: Tensor) -> Spread:
+        """What the labels do to images that include the used ones. The stage does not change.
+
+        `points` are their `cluster_embeddings`, and `untaught` their log-probabilities.
+        """
+        rows, labels = copies_among(self.features[self.used], features), self.labels[self.used]
         before = untaught.clamp(min=LEAST_LOG_PROBABILITY)
         before = before - before.mean(dim=-1, keepdim=True)
 
         selection = Selection.of(points, before, rows, labels)
-        self.scale, change, sharpening = fit_process(points, before, rows, labels, selection)
+        scale, change, sharpening = fit_process(points, before, rows, labels, selection)
         bonus = selection.by_outcome * ALIKE_LOGIT * look_alikes(points, untaught, rows, labels)
-        pool.logits = sharpening * selection.keeping_shares(self.scale * before + change) + bonus
+        logits = sharpening * selection.keeping_shares(scale * before + change) + bonus
 
         # Later images may be of any class, so there the process decides only among taught classes.
         taught = F.one_hot(labels, before.shape[1]).amax(dim=0).float()
         change = taught * (change - (change @ taught / taught.sum())[:, None])
-        lasting = sharpening * selection.keeping_shares(self.scale * before + change) + bonus
-        self.weight, self.bias = imitate(pool.features, self.scale * untaught, lasting)
+        lasting = sharpening * selection.keeping_shares(scale * before + change) + bonus
+        return Spread(logits, lasting, scale)
 
     def classify(self, features: Tensor, logits: Tensor) -> Tensor:
         return super().classify(features, self.scale * logits) if len(self.labels) else logits

@@ -1,7 +1,7 @@
 """The wrapper around a method's own code, which checks its inputs and outputs."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,11 +15,9 @@ if TYPE_CHECKING:
     from .base import Method
 
 
-def guarded(
-    model: 'Method', function: Callable[[Tensor], Tensor], inputs: Any, learn: bool
-) -> Tensor:
-    """Call `function` in float32, whichever modes of autograd and autocast are on outside."""
-    require_classes(model)
+@contextmanager
+def in_float32(model: 'Method', learn: bool = False) -> Iterator[None]:
+    """Compute in float32, whichever modes of autograd and autocast are on outside."""
     device = model.backbone.device
     with (
         explain_memory(model),
@@ -28,9 +26,18 @@ def guarded(
         torch.autocast(device.type, enabled=False),
         exact_float32(device),
     ):
+        yield
+
+
+def guarded(
+    model: 'Method', function: Callable[[Tensor], Tensor], inputs: Any, learn: bool
+) -> Tensor:
+    """Call `function` in float32 on a checked copy of `inputs`, and check its logits."""
+    require_classes(model)
+    with in_float32(model, learn):
         inputs = checked_inputs(model, inputs)
         if not len(inputs):
-            return torch.empty(0, len(model.classes), device=device)
+            return torch.empty(0, len(model.classes), device=model.backbone.device)
         try:
             logits = function(inputs).detach()
             require_finite(logits.amax(dim=-1) if logits.numel() else logits)

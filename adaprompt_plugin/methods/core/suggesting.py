@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.formulas import TINY
-from ...ops.neighbours import last_copies
+from ...ops.neighbours import distinct, last_copies
 from ...ops.similarity import LABEL_NOISE, cluster_embeddings, kernel
 from ...utils.errors import require_count
 from .guard import guarded
@@ -33,10 +33,11 @@ def suggest(
         # Fitting a method that tunes the image tower would take as long as a run.
         fits = model.fits_at_once and not model.tunes_image_tower
         logits = model.fit(inputs) if fits else model.predict(inputs)
-        text_logits = model.text_logits(features)
+        unique, rows = distinct(features)  # Copies would be neighbours, and hide the clusters.
+        points = cluster_embeddings(unique, model.text_logits(unique))[rows]
         State(model).set(saved)
         known = Teacher(model).labels_of(inputs, fingerprints).to(features.device) >= 0
-        return most_worth_a_label(features, text_logits, logits, known, count)
+        return most_worth_a_label(points, logits, known, count)
 
     require_count('count', count, least=0)
     if not len(inputs):
@@ -44,24 +45,20 @@ def suggest(
     return guarded(model, choose, inputs, learn=False).cpu()
 
 
-def most_worth_a_label(
-    features: Tensor, text_logits: Tensor, logits: Tensor, known: Tensor, count: int
-) -> Tensor:
+def most_worth_a_label(points: Tensor, logits: Tensor, known: Tensor, count: int) -> Tensor:
     """Greedily pick close calls whose labels most reduce the variance of uncertain images.
 
-    `known` says which of the images have been taught.
+    `points` are the images' `cluster_embeddings`, and `known` says which have been taught.
     """
-    rows = torch.arange(len(features), device=features.device)
-    unique = (last := last_copies(features)) == rows
+    rows = torch.arange(len(points), device=points.device)
+    unique = (last := last_copies(points)) == rows
     probabilities = logits.softmax(dim=-1)
     uncertainty = 1 + BLIND_SPOTS - probabilities.square().sum(dim=-1)
     top = probabilities.topk(2).values
     closeness = 1 - top[:, 0] + top[:, 1] + BLIND_SPOTS
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
     candidates = order[(unique & ~known)[order]][:CANDIDATES]
-    # Copies would be each other's neighbours, and so hide the clusters.
-    points, place = cluster_embeddings(features[unique], text_logits[unique]), unique.cumsum(0) - 1
-    asked, answered = points[place[candidates]], points[place[last[known]].unique()][:CANDIDATES]
+    asked, answered = points[candidates], points[last[known].unique()][:CANDIDATES]
 
     noise = LABEL_NOISE * torch.eye(len(answered), device=rows.device)
     across = kernel(answered, asked)

@@ -37,7 +37,14 @@ class Teacher:
     def teach(
         self, features: Tensor, labels: Sequence[int] | Tensor, fingerprints: Sequence[str] = ()
     ) -> None:
-        guarded(self.model, partial(self._teach, labels, fingerprints), features, learn=False)
+        self.add(features, labels, fingerprints)
+        guarded(self.model, lambda _: self.model.refit_stages(), features, learn=False)
+
+    def add(
+        self, features: Tensor, labels: Sequence[int] | Tensor, fingerprints: Sequence[str] = ()
+    ) -> None:
+        """Give the stage these labels, for the next fit to learn from."""
+        guarded(self.model, partial(self._add, labels, fingerprints), features, learn=False)
 
     def labels_of(self, features: Tensor, fingerprints: Sequence[str] = ()) -> Tensor:
         """The class that each of these images was taught, or -1."""
@@ -46,7 +53,7 @@ class Teacher:
         fingerprints = fingerprints or [''] * len(features)
         return self.stage.labels_of(checked_inputs(self.model, features), fingerprints).cpu()
 
-    def _teach(
+    def _add(
         self, labels: Sequence[int] | Tensor, fingerprints: Sequence[str], features: Tensor
     ) -> Tensor:
         stage = self.require_teachable()
@@ -54,7 +61,7 @@ class Teacher:
         _refuse_conflicts(fingerprints, numbers.tolist())
         stage.add(features, numbers.to(features.device), fingerprints or [''] * len(features))
         self.model.updates += 1
-        return self.model.refit_stages()
+        return features
 
 
 def cannot_be_taught(name: str) -> UserError:

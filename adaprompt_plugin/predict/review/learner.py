@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ...classes.phrases import Classes, described, phrases_of, wordings
 from ...methods import Method
-from ...methods.core.guard import guarded
-from ...methods.core.state import State
-from ...methods.core.suggesting import most_worth_a_label
+from ...methods.core.guard import in_float32
 from ...methods.core.teaching import Teacher
 from ...prompts.distinct_texts import require_distinct, require_fit
+from ...utils.remembering import recall, remember
+from ..parts import Parts
 from .answers import Pictures, Sheet
+from .groundwork import Groundwork
 
 
 class Fit:
@@ -69,13 +70,17 @@ class MethodLearner:
 
     Args:
         features: One for each of the `pictures`.
+        clips: The rows of each video's frames.
     """
 
-    def __init__(self, model: Method, features: Tensor, pictures: Pictures) -> None:
+    def __init__(
+        self, model: Method, features: Tensor, pictures: Pictures, clips: Sequence[np.ndarray] = ()
+    ) -> None:
         Teacher(model).require_teachable()
         self.classes, self._features, self._pictures = model.classes, features, pictures
-        self._original, self._model = _copied(model), _copied(model)
-        self._start, self._lock = State(model).get(), threading.Lock()
+        self._original, self._clips, self._lock = _copied(model), clips, threading.Lock()
+        self._groundwork: Groundwork | None = None
+        self._earlier: dict[str, Any] = {}  # What the stage was taught before the review.
 
     def check(self, classes: Sequence[str]) -> None:
         prompts, worded = self._original.prompts, self._worded(classes)
@@ -90,55 +95,53 @@ class MethodLearner:
         return Fit(self.classes, _probabilities(self._original.predict_untouched(self._features)))
 
     def fit(self, classes: Sequence[str], sheet: Sheet, suggestions: int) -> Fit:
-        with self._lock:
-            self._teach(classes, sheet)
-            logits = self._model.fit(self._features)
-            chosen = self._suggest(sheet, logits, suggestions) if suggestions else []
+        with self._lock, in_float32(self._original):
+            groundwork = self._groundwork_for(classes)
+            recall(groundwork.stage, self._earlier)
+            self._add_answers(groundwork.model, sheet)
+            logits, chosen = groundwork.taught_logits(), []
+            if suggestions and sheet.unanswered.any():
+                # Taught pictures are never suggested, but they show where no more answers are due.
+                rows = np.union1d(np.flatnonzero(sheet.unanswered), np.fromiter(sheet.named, int))
+                unit = groundwork.features[groundwork.places[rows]]
+                known = groundwork.stage.labels_of(unit, self._fingerprints(rows)) >= 0
+                chosen = groundwork.suggest(logits, rows, known, suggestions).tolist()
             return Fit(classes, _probabilities(logits), chosen)
 
     def taught_model(self, classes: Sequence[str], sheet: Sheet) -> Method:
         with self._lock:
-            self._teach(classes, sheet)
-            self._model.fit(self._features)
-            return _copied(self._model)
+            self._add_answers(model := self._model_for(classes), sheet)
+            rows, fingerprints = np.arange(len(self._features)), self._pictures.fingerprints
+            read = self._features.__getitem__
+            *_, last = Parts(model, rows, read, fingerprints.__getitem__, self._clips)
+            model.fit(read(last))
+            return model
 
-    def _teach(self, classes: Sequence[str], sheet: Sheet) -> None:
-        if tuple(classes) != tuple(self._model.classes):
-            self._change_classes(classes)
-        State(self._model).set(self._start)
+    def _groundwork_for(self, classes: Sequence[str]) -> Groundwork:
+        if not self._groundwork or tuple(classes) != self._groundwork.model.classes:
+            self._groundwork = None  # This frees its memory for the next.
+            model, fingerprints = self._model_for(classes), self._pictures.fingerprints
+            self._earlier = remember(Teacher(model).require_teachable())
+            self._groundwork = Groundwork(model, self._features, fingerprints, self._clips)
+        return self._groundwork
+
+    def _add_answers(self, model: Method, sheet: Sheet) -> None:
         if named := sheet.named:
-            rows, numbers = sorted(named), {name: at for at, name in enumerate(classes)}
+            rows, numbers = sorted(named), {name: at for at, name in enumerate(model.classes)}
             labels = [numbers[named[row]] for row in rows]
-            Teacher(self._model).teach(self._features[rows], labels, self._fingerprints(rows))
+            Teacher(model).add(self._features[rows], labels, self._fingerprints(rows))
 
-    def _suggest(self, sheet: Sheet, logits: Tensor, count: int) -> list[int]:
-        """As `suggest`, which would fit the model a second time."""
-        # The taught pictures are never suggested, but they show where no more answers are needed.
-        among = sheet.unanswered.copy()
-        among[list(sheet.named)] = True
-        if not sheet.unanswered.any():
-            return []
-        model, rows = self._model, np.flatnonzero(among)
-
-        def choose(features: Tensor) -> Tensor:
-            taught = Teacher(model).labels_of(features, self._fingerprints(rows))
-            known = taught.to(features.device) >= 0
-            text_logits = model.text_logits(features)
-            return most_worth_a_label(features, text_logits, logits[rows], known, count)
-
-        return rows[
-            guarded(model, choose, self._features[rows], learn=False).cpu().numpy()
-        ].tolist()
-
-    def _change_classes(self, classes: Sequence[str]) -> None:
+    def _model_for(self, classes: Sequence[str]) -> Method:
         original, model = self._original, _copied(self._original)
+        if tuple(classes) == tuple(original.classes):
+            return model
         model.set_classes(self._worded(classes))
         model.provenance.value_ranges = dict(original.provenance.value_ranges)
         if Teacher(original).has_taught:  # Loading a state carries its labels over to more classes.
             with tempfile.TemporaryDirectory() as folder:
                 original.save_state(Path(folder, 'earlier labels'))
                 model.load_state(Path(folder, 'earlier labels'))
-        self._model, self._start = model, State(model).get()
+        return model
 
     def _worded(self, classes: Sequence[str]) -> Classes:
         given = self._original.worded_classes

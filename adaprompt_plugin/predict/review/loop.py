@@ -18,6 +18,7 @@ from ...utils.errors import UserError, require_count, unknown
 from ...utils.files import PathLike
 from ...utils.privacy import Privacy
 from ..folder import Folder
+from ..parts import frames_by_clip
 from .answers import CANNOT_TELL, Answer, Pictures
 from .fitter import Fitter
 from .learner import Learner, MethodLearner
@@ -26,6 +27,12 @@ from .project import Project, check_project
 from .quality import ClassQuality, Item, Progress
 from .standing import Standing
 from .table import TABLE, spare_edits, write_review_table
+
+MOST_IMAGES, MOST_LOGITS = 500_000, 10**8  # A review holds these in memory.
+
+
+def most_images(model: Method) -> int:
+    return min(MOST_IMAGES, MOST_LOGITS // len(model.classes))
 
 
 def check_target(target: object) -> None:
@@ -314,6 +321,11 @@ def encoded(
     Teacher(folder.model).require_teachable()
     if not all(isinstance(image, str) for image in folder.images):
         raise UserError('A review is of files. Give a folder or a list of paths.')
+    if (images := len(folder.images)) > (most := most_images(folder.model)):
+        raise UserError(
+            f'This review takes up to {most:,} images, not {images:,}. Review some '
+            'of them, and give its table to `adaprompt predict --teach` for the rest.'
+        )
     if project is not None:
         with Privacy(folder.images).applied():
             check_project(project, folder.model.classes)
@@ -334,7 +346,9 @@ def encoded(
     if len(pictures) < len(features):
         features = features[torch.tensor(list(places.values()))[pictures.first_file]]
     folder.model.provenance.value_ranges = dict(folder.catalog.ranges)
-    learner = MethodLearner(folder.model, features, pictures)
+    firsts = np.array(list(places), object)[pictures.first_file].tolist()
+    clips = frames_by_clip(firsts, np.arange(len(pictures)))
+    learner = MethodLearner(folder.model, features, pictures, clips)
     given = dict(target=target, seed=seed, project=project, catalog=folder.catalog)
     return dict(
         learner=learner, paths=list(places), pictures=pictures, unreadable=unreadable, **given
