@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import os
 from typing import Any
 
+from .cluster import add_slurm_options, slurm_flags
 from .options import (
     LOADING,
     add_class_options,
@@ -15,7 +17,8 @@ from .options import (
 )
 
 SOME_UNREADABLE = 3  # The exit status. 1 is a refusal, and 2 is argparse's.
-GREETING = LOADING
+UNDER_TORCHRUN = 'TORCHELASTIC_RUN_ID' in os.environ
+GREETING = None if UNDER_TORCHRUN and os.environ.get('RANK') != '0' else LOADING
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,12 +59,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--second-pass', action='store_true', help='predict everything again after adapting')
     add('--no-adapt', action='store_true', help='only predict, as with loaded state')
     add_model_options(parser)
+    add_slurm_options(parser, 'encode in the tasks of an array, and fit in one more job')
 
 
 def run(args: argparse.Namespace) -> int:
+    from adaprompt_plugin.cluster.slurm import ArrayRequest
     from adaprompt_plugin.predict.job import Job
     from adaprompt_plugin.predict.run import run_predict
+    from adaprompt_plugin.predict.sharing.slurm import predict_on_slurm
+    from adaprompt_plugin.predict.sharing.torchrun import predict_on_ranks
+    from adaprompt_plugin.utils.errors import UserError
 
     flags: dict[str, Any] = dict(vars(args), model_options=model_options(args))
     job = Job(**{field.name: flags[field.name] for field in dataclasses.fields(Job)})
-    return SOME_UNREADABLE if run_predict(job)['unreadable'] else 0
+    given = slurm_flags(args)
+    if args.slurm and UNDER_TORCHRUN:
+        raise UserError('torchrun and --slurm both share the encoding out. Use one of the two.')
+    if args.slurm:
+        unreadable = predict_on_slurm(job, ArrayRequest(**given), wait=not args.no_wait)
+    elif UNDER_TORCHRUN:
+        unreadable = predict_on_ranks(job)
+    else:
+        unreadable = len(run_predict(job)['unreadable'])
+    return SOME_UNREADABLE if unreadable else 0

@@ -49,6 +49,7 @@ class ModelSpec:
     device: torch.device
     state: PathLike | None
     seed: int
+    gpu_decode: bool = False
 
     @property
     def method(self) -> type[Method]:
@@ -56,10 +57,21 @@ class ModelSpec:
 
     def build(self, store_features: bool = False) -> Method:
         """With `store_features`, a costly text tower keeps its features in the cache."""
+        return self.complete(self.build_encoder(), store_features)
+
+    def build_encoder(self) -> Method:
+        """The model without its classes and state. It is enough for encoding images."""
+        if self.gpu_decode and self.device.type != 'cuda':
+            raise UserError(f'--gpu-decode needs a GPU, not {self.device}. Leave it out.')
         model = build(MODELS, self.cfg.model).to(self.device).eval()
-        model.backbone.text.stores_features = store_features
+        model.backbone.gpu_decode = self.gpu_decode
         model.backbone.set_amp(self.description.amp)
         model.set_fast(self.description.fast)
+        return model
+
+    def complete(self, model: Method, store_features: bool) -> Method:
+        """Give the classes and the state to a model from `build_encoder`."""
+        model.backbone.text.stores_features = store_features
         model.provenance.settings = self.description.method
         model.set_classes(self.worded_classes)
         if self.state:
@@ -81,6 +93,7 @@ def specify_model(
     amp: bool | None = None,
     fast: bool | None = None,
     device: str | torch.device | None = None,
+    gpu_decode: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> ModelSpec:
     """An argument that is None is taken from `state` if possible, and otherwise from the config."""
@@ -131,7 +144,8 @@ def specify_model(
     names = class_list(classes)
     worded = described(with_saved_words(names, saved) if saved else names, phrases)
     plain = list(map(str, names))
-    spec = ModelSpec(cfg, description, plain, worded, phrases, find_device(device), state, seed)
+    device = find_device(device)
+    spec = ModelSpec(cfg, description, plain, worded, phrases, device, state, seed, gpu_decode)
     _check_names(spec, saved)
     return spec
 

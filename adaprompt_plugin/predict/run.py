@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from ..methods import Method
 from ..methods.core.state import refuse_losing_labels
@@ -38,7 +36,14 @@ from .terminal import show, tell
 def run_predict(job: Job) -> Report:
     plan = make_plan(job, tell)
     with plan.privacy.applied():
-        return _run(job, plan, plan.spec.build(store_features=not job.no_store))
+        encoder = plan.spec.build_encoder()
+    return run_plan(job, plan, encoder)
+
+
+def run_plan(job: Job, plan: Plan, encoder: Method) -> Report:
+    """`encoder` comes from `build_encoder`, and keeps the tower that `--fast` may have chosen."""
+    with plan.privacy.applied():
+        return _run(job, plan, plan.spec.complete(encoder, store_features=not job.no_store))
 
 
 def _run(job: Job, plan: Plan, model: Method) -> Report:
@@ -56,7 +61,7 @@ def _run(job: Job, plan: Plan, model: Method) -> Report:
     known = (predictions.taught != UNLABELLED) & ~plan.taught.given
     plan.taught.labels[np.flatnonzero(known)] = predictions.taught[known]
     if job.reject:
-        _reject(folder, predictions, fitted)
+        outliers.reject(folder, predictions, fitted, tell)
     report = make_report(predictions, plan.labels, model.updates, plan.taught) | model.findings()
     report |= model.backbone.speed_settings
     for row in np.flatnonzero(plan.taught.checked).tolist():  # The report has scored the sample.
@@ -116,22 +121,6 @@ def _predict(job: Job, plan: Plan, model: Method) -> tuple[Folder, Predictions]:
     if not predictions.done.any():
         raise UserError('None of the images could be read, so nothing was written.')
     return folder, predictions
-
-
-@torch.no_grad()
-def _reject(folder: Folder, predictions: Predictions, fitted: torch.Tensor | None) -> None:
-    rows, features = folder.features()
-    if len(rows) < outliers.FEWEST_IMAGES:
-        tell('Too few of the images could be read for --reject.')
-        return
-    features = F.normalize(features)
-    scores = outliers.belonging(features, folder.model.text_logits(features)).cpu().numpy()
-    if fitted is not None and (foreign := outliers.foreign(features, fitted, folder.model)).any():
-        tell('Most of these images are unlike those that the state was fitted on.')
-        scores[foreign.cpu().numpy()] = 0
-    predictions.belonging = np.zeros(len(predictions.paths))
-    predictions.belonging[rows], predictions.rejected[rows] = scores, scores < outliers.THRESHOLD
-    predictions.rejected[predictions.taught != UNLABELLED] = False
 
 
 def _suggestions(plan: Plan, folder: Folder, predictions: Predictions) -> list[int]:

@@ -48,7 +48,7 @@ class FeatureCache:
         self._partitions: dict[str, Shards] = {}
         self._pending: dict[str, list[tuple[bytes, np.ndarray]]] = {}
         self._flushed_at = time.monotonic()
-        self._writable = True
+        self.writable = True
         for earlier in range(1, FORMAT):  # Nothing reads these any more.
             for folder in root.glob(f'v{earlier}-{"[0-9a-f]" * 16}'):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -59,7 +59,7 @@ class FeatureCache:
 
     def add(self, addresses: Sequence[Address | None], features: np.ndarray) -> None:
         for address, feature in zip(addresses, features, strict=True):
-            if address and self._writable and np.isfinite(feature).all():
+            if address and self.writable and np.isfinite(feature).all():
                 partition, key = address
                 self._pending.setdefault(partition, []).append((key, feature))
         overdue = time.monotonic() - self._flushed_at > FLUSH_SECONDS
@@ -72,7 +72,7 @@ class FeatureCache:
             for partition, entries in pending.items():
                 self._shards(partition).write(entries)
         except UserError as error:
-            self._writable = False
+            self.writable = False
             warn(f'Going on without caching features. {error}')
 
     def _shards(self, partition: str) -> Shards:
