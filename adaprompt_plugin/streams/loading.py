@@ -3,6 +3,7 @@
 import typing
 from collections import Counter
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,13 +16,14 @@ from ..datasets.samples import Samples, extra_steps
 from ..images.catalog import Catalog
 from ..images.sources import Source
 from ..utils.errors import UserError
-from ..utils.files import features_dir
+from ..utils.files import digest, features_dir
 from ..utils.log import warn
 from .cache import FeatureCache
+from .gpu_decoding import GpuDecoder
 from .loader import Batch, BatchLoader
 from .plan import Stream, plan_streams
 from .protocol import Protocol
-from .reader import BatchReader
+from .reader import BatchReader, is_jpeg
 from .sampler import StreamSampler, generator, is_stock_order, sampled_order
 
 STOCK_COLLATES = ('default_collate', 'pseudo_collate')
@@ -54,10 +56,14 @@ def load_images(
     samples = Samples([Domain(WHOLE, images, np.full(len(images), -1), upright=True)])
     rows, size = np.c_[np.zeros_like(order), order], _images_in(batch_size, model)
     batches, cache = [rows[start : start + size] for start in range(0, len(rows), size)], None
+    backbone = model.backbone
+    gpu_decode = getattr(backbone, 'gpu_decode', False)
+    decoder = GpuDecoder(backbone.fit, backbone.device) if gpu_decode else None
     if catalog.cached and not model.obstacle_to_caching():
         _choose_tower(model, samples, rows, seed, catalog)
-        cache = _cache_for(model)
-    return _batch_loader(model, samples, batches, seed, cache=cache, catalog=catalog)
+        cache = _cache_for(model, decoder)
+    reading = dict(cache=cache, catalog=catalog, gpu_decode=bool(decoder))
+    return replace(_batch_loader(model, samples, batches, seed, **reading), decoder=decoder)
 
 
 def shuffled_rows(images: int, seed: int) -> np.ndarray:
@@ -77,18 +83,16 @@ def _choose_tower(
             model.prepare(batch['inputs'].flatten(0, -4)[:: model.views])
 
 
-def _cache_for(model: Consumer) -> FeatureCache:
-    return FeatureCache(features_dir(), model.backbone.feature_key(), model.backbone.dim)
+def _cache_for(model: Consumer, decoder: GpuDecoder | None = None) -> FeatureCache:
+    key = model.backbone.feature_key()
+    key = digest([key, decoder.key]) if decoder else key
+    return FeatureCache(features_dir(), key, model.backbone.dim)
 
 
 def _obstacle_to_caching(model: Consumer, dataset: Any, collate: Any) -> str | None:
     if extra_steps(dataset):
         return "the data set's pipeline changes the images"
     return 'collate_fn may change the images' if collate else model.obstacle_to_caching()
-
-
-def _is_jpeg(image: Source) -> bool:
-    return isinstance(image, str) and image.lower().endswith(('.jpg', '.jpeg'))
 
 
 def _images_in(batch_size: int, model: Consumer) -> int:
@@ -173,7 +177,7 @@ class StreamLoader:
         with_files = [n for n, d in enumerate(domains) if not isinstance(d.images, np.ndarray)]
         rows = np.concatenate([stream.samples[:, :2] for stream in self.streams])
         images = (domains[n].images[row] for n, row in rows[np.isin(rows[:, 0], with_files)])
-        catalog.survey([image for image in images if not _is_jpeg(image)])
+        catalog.survey([image for image in images if not is_jpeg(image)])
         return catalog
 
     def choose_tower(self) -> None:

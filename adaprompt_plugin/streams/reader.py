@@ -4,7 +4,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,16 +14,18 @@ from PIL import Image
 
 from ..datasets.samples import Samples, pack, run_steps
 from ..images.catalog import Catalog
-from ..images.decoding import pillow_settings
+from ..images.decoding import pillow_settings, read_image
+from ..images.sources import Source
 from ..utils.errors import UserError
 from .augmentation import random_views
 from .cache import Address, FeatureCache, image_key
+from .gpu_decoding import Encoded, EncodedBatch, for_gpu
 
 MAX_ASPECT = 200  # Resizing a thinner strip to the model's height could fill the memory.
 THREADS = 8  # The most images that are decoded at once.
 
-# A data sample, its cache address, and its cached feature or its pixels.
-Item = tuple[Any, Address | None, np.ndarray]
+# A data sample, its cache address, and its cached feature, its pixels or its file for the GPU.
+Item = tuple[Any, Address | None, np.ndarray | Encoded]
 
 
 class Unreadable(UserError):
@@ -38,6 +40,7 @@ class BatchReader:
 
     The result has `data_samples` for the readable images and `errors` for the rest. `cached` maps
     positions to the features found in the cache, and `inputs` has the pixels of the other images.
+    With `gpu_decode`, most JPEGs are in `encoded` instead, and `is_encoded` says which those are.
     """
 
     samples: Samples
@@ -49,30 +52,37 @@ class BatchReader:
     cache: FeatureCache | None = None
     needed_side: int | None = None  # Under `--fast`: JPEGs are decoded smaller, several at once.
     catalog: Catalog = field(default_factory=Catalog)
+    gpu_decode: bool = False
 
     def __getitem__(self, rows: np.ndarray) -> dict[str, Any]:
         readable, pixels, addresses, errors = [], [], [], []
         samples: list[Any] = []
-        cached = {}
+        cached, encoded, is_encoded = {}, [], []
         for position, item in enumerate(self._read_all(rows[:, :2].tolist())):
             if isinstance(item, UserError):
                 errors.append(item)
                 continue
             sample, address, values = item
-            if values.ndim == 1:
+            if isinstance(values, Encoded):
+                encoded.append(values)
+            elif values.ndim == 1:
                 cached[len(samples)] = values
             else:
                 pixels.append(values)
+            if len(samples) not in cached:
                 addresses.append(address)
+                is_encoded.append(isinstance(values, Encoded))
             readable.append(position)
             samples.append(sample)
         batch = dict(data_samples=samples, samples=rows[readable], cached=cached, errors=errors)
         # A worker's catalog is a copy, so the main process saves what it has learnt.
         batch['examined'], self.catalog.unsaved = self.catalog.unsaved, []
+        if addresses:
+            batch['addresses'] = addresses
         if pixels:
-            batch.update(
-                inputs=torch.from_numpy(np.stack(pixels)).movedim(-1, -3), addresses=addresses
-            )
+            batch['inputs'] = torch.from_numpy(np.stack(pixels)).movedim(-1, -3)
+        if encoded:
+            batch.update(encoded=EncodedBatch.of(encoded), is_encoded=is_encoded)
         return self._collated(batch, self.collate) if self.collate and pixels else batch
 
     def _read_all(self, rows: list[list[int]]) -> Iterable[Item | UserError]:
@@ -109,15 +119,18 @@ class BatchReader:
         key = image_key(fingerprint, domain.upright, self.catalog.scaling(domain.images[row]))
         return self.samples.partition(index), key
 
-    def _pixels(self, sample: dict[str, Any], index: int, row: int) -> np.ndarray:
+    def _pixels(self, sample: dict[str, Any], index: int, row: int) -> np.ndarray | Encoded:
         """(height, width, 3), or (views, height, width, 3) with the plain view first."""
         domain, steps = self.samples.domains[index], self.samples.steps(index, row)
         only_resized = self.views == 1 and not steps
         try:
             needed_side = self.needed_side if only_resized else None
-            image = self.catalog.read(domain.images[row], domain.upright, needed_side)
+            image = self._image(domain.images[row], domain.upright, needed_side, only_resized)
         except UserError as error:
             raise Unreadable(str(error)) from error
+        if isinstance(image, Encoded):
+            sample.update(ori_shape=image.geometry.size[::-1], img_shape=image.geometry.size[::-1])
+            return image
         if max(image.size) > MAX_ASPECT * min(image.size):
             raise Unreadable(
                 f'Cannot read {sample.get("img_path", f"image {row} of {domain.name}")}: its sides '
@@ -134,6 +147,18 @@ class BatchReader:
             size = plain.shape[0], plain.shape[1]
             return np.stack([plain, *random_views(image, size, self.views - 1, self.augmix)])
 
+    def _image(
+        self, source: Source, upright: bool, needed_side: int | None, only_resized: bool
+    ) -> Image.Image | Encoded:
+        if self.gpu_decode and upright and only_resized and is_jpeg(source):
+            data = self.catalog.read_bytes(str(source))
+            # The file may have come from far away, so we read it again only to name it in an error.
+            with suppress(UserError):
+                return for_gpu(data, self.fit) or read_image(
+                    data, upright, needed_side, self.catalog.ranges
+                )
+        return self.catalog.read(source, upright, needed_side)
+
     @staticmethod
     def _collated(batch: dict[str, Any], collate: Callable[..., Any]) -> dict[str, Any]:
         pairs = list(zip(batch['inputs'], batch['data_samples'], strict=True))
@@ -144,6 +169,10 @@ class BatchReader:
             problem = "collate_fn must give a dict with every image's `inputs`, in the same order."
             return dict(batch, errors=[UserError(problem)])
         return {**batch, **own, 'inputs': torch.stack(list(own['inputs']))}
+
+
+def is_jpeg(image: Source) -> bool:
+    return isinstance(image, str) and image.lower().endswith(('.jpg', '.jpeg'))
 
 
 @contextmanager

@@ -3,20 +3,25 @@
 Its tensors are the CPU's, with a mark on their storage, which views share. They claim `cuda:0`,
 and each torch call on them is refused where CUDA would refuse it, or where two streams would race.
 The arithmetic is the CPU's, and so is autocast's choice of types. Backward passes are not checked.
+Its JPEG decoder is Pillow, held to nvJPEG's limits.
 """
 
+import io
 import os
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import mmengine.device.utils
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-NAME, PEAK_MEMORY = 'Simulated GPU', 123 * 2**20
+NAME, PEAK_MEMORY, MEMORY = 'Simulated GPU', 123 * 2**20, 2**34
 CPU, CUDA = torch.device('cpu'), torch.device('cuda:0')
 
 # These read no values, and so take tensors from anywhere.
@@ -24,14 +29,18 @@ DESCRIBING = {'__len__', 'dim', 'size', 'numel', 'is_floating_point', 'untyped_s
 DESCRIBING |= {'_has_compatible_shallow_copy_type', '_parse_to', 'view_as', 'expand_as'}
 JOINING = {'cat', 'concat', 'stack', 'hstack', 'vstack'}  # These take no scalar of the CPU.
 PRODUCTS = {'matmul', '__matmul__', '__rmatmul__', 'mm', 'bmm', 'mv', 'addmm', 'linear'}
+WAITING = {'item', 'tolist', '__bool__', '__int__', '__float__', 'nonzero'}
 AUGMENTED = {f'__i{name}__' for name in ('add', 'sub', 'mul', 'truediv', 'and', 'or')}
 
 
 class Stream:
     """`seen` says how far it has waited for each stream. Its own entry is its clock."""
 
-    def __init__(self, device=None):
-        self.seen = Counter({self: 1})
+    def __init__(self, device=None, priority=0):
+        self.seen, self.busy = Counter({self: 1}), False
+
+    def synchronize(self):
+        self.busy = False
 
     def wait_stream(self, other):
         self.seen |= other.seen
@@ -96,6 +105,8 @@ class SimulatedCuda(TorchFunctionMode):
         self.process = os.getpid()
         self.default_stream = self.stream = Stream()
         self.calls, self.side_calls, self.pinned = Counter(), Counter(), 0
+        self.decoded = []  # The pixels of each image, for every call of the JPEG decoder.
+        self.tells_waits, self.memory_fraction = False, 1.0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, kwargs or {}
@@ -153,6 +164,8 @@ class SimulatedCuda(TorchFunctionMode):
         will = was if target is None else is_cuda(target)
         if was:
             self._use(name, [tensor])
+            if not will:
+                self._wait()
         dtype = args[0] if args and name == 'to' else kwargs.get('dtype')
         moved = tensor.to(CPU, dtype, copy=kwargs.get('copy', False) or was != will)
         return self._place(moved) if will else moved
@@ -161,6 +174,8 @@ class SimulatedCuda(TorchFunctionMode):
         if os.getpid() != self.process:
             raise RuntimeError('Cannot re-initialize CUDA in forked subprocess.')
         if not memory_of(tensor):
+            if storage_of(tensor).nbytes() > self.memory_fraction * MEMORY:
+                raise torch.OutOfMemoryError('CUDA out of memory.')
             stream = self.stream
             storage_of(tensor).simulated = Memory(stream, stream.seen[stream], {stream})
         return tensor
@@ -168,12 +183,19 @@ class SimulatedCuda(TorchFunctionMode):
     def _use(self, name, inputs):
         """CUDA would raise neither of these errors. It would give wrong values now and then."""
         self.calls[name] += 1
+        self.stream.busy = True
+        if name in WAITING:
+            self._wait()
         self.side_calls[name] += self.stream is not self.default_stream
         for memory in filter(None, map(memory_of, inputs)):
             if self.stream.seen[memory.stream] < memory.time:
                 raise RuntimeError(f'{name} reads what another stream makes, without wait_stream.')
             if memory.stream is not self.default_stream and self.stream not in memory.kept_for:
                 raise RuntimeError(f"{name} reads a side stream's memory, without record_stream.")
+
+    def _wait(self):
+        if self.tells_waits:
+            warnings.warn('called a synchronizing CUDA operation', stacklevel=1)
 
     def _check(self, name, inputs, args, kwargs):
         if name in ('numpy', '__array__') and not kwargs.get('force'):
@@ -202,6 +224,17 @@ class SimulatedCuda(TorchFunctionMode):
             yield
         finally:
             self.stream = before
+
+    def decode_jpegs(self, files, mode, device):
+        """It ignores metadata, fills in a cut file, and differs from Pillow in the last bit."""
+        # CUDA would not raise this either.
+        assert not self.stream.busy, 'nvJPEG writes to memory that queued kernels may still read.'
+        images = [Image.open(io.BytesIO(file.numpy().tobytes() + b'\xff\xd9')) for file in files]
+        if any(image.mode == 'CMYK' for image in images):
+            raise RuntimeError('Unknown chroma subsampling')
+        self.decoded.append([image.width * image.height for image in images])
+        arrays = (np.array(image.convert('RGB')) ^ 1 for image in images)
+        return [self._place(torch.from_numpy(a).permute(2, 0, 1).contiguous()) for a in arrays]
 
     def pin(self, tensor):
         if memory_of(tensor):
@@ -236,13 +269,19 @@ def simulated_cuda(bfloat16=True):
             synchronize=lambda device=None: gpu.calls.update(['synchronize']),
             current_device=answer(0),
             get_device_name=answer(NAME),
-            get_device_properties=answer(SimpleNamespace(name=NAME)),
+            get_device_properties=answer(SimpleNamespace(name=NAME, total_memory=MEMORY)),
             is_bf16_supported=answer(bfloat16),
             is_current_stream_capturing=answer(False),
             manual_seed_all=answer(None),
             max_memory_allocated=answer(PEAK_MEMORY),
             reset_peak_memory_stats=answer(None),
+            empty_cache=answer(None),
+            memory_reserved=answer(0),
+            mem_get_info=answer((MEMORY, MEMORY)),
+            set_per_process_memory_fraction=lambda share: setattr(gpu, 'memory_fraction', share),
+            set_sync_debug_mode=lambda mode: setattr(gpu, 'tells_waits', mode == 'warn'),
         ),
+        torch.ops.image: dict(decode_jpegs_cuda=gpu.decode_jpegs),
         torch.accelerator: dict(
             both,
             current_accelerator=answer(torch.device('cuda')),
