@@ -57,6 +57,7 @@ class Backbone(nn.Module):
         self.amp_dtype: torch.dtype | None = None
         self.fast = self.awaits_fast_tower = self.may_merge_tokens = False
         self.fast_tower: FastTower | None = None
+        self.gpu_decode = False  # Whether the loader decodes JPEGs on the GPU.
 
     # What a subclass calls, and what it may write.
 
