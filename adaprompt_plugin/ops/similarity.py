@@ -25,27 +25,35 @@ def half_whitened(features: Tensor) -> Tensor:
     return F.normalize(centred @ axes * (variances + SHRINKAGE * variances.mean() + TINY) ** -0.25)
 
 
-def smoothed(values: Tensor, points: Tensor, own_share: float, rounds: int = 3) -> Tensor:
-    """Mix each row of `values` with its neighbours' rows. Mutual neighbours count double."""
-    rows = nearest(points, NEIGHBOURS)[1]
-    own = torch.arange(len(rows), device=rows.device)[:, None, None]
-    graph = undirected(torch.where((rows[rows] == own).any(dim=-1), 0.5, 0.25), rows)
-    total, mixed = graph @ torch.ones_like(values[:, :1]) + TINY, values
-    for _ in range(rounds):
-        mixed = torch.lerp(graph @ mixed / total, values, own_share)
-    return mixed
+class NeighbourGraph:
+    """Links each of the unit `points` to its nearest ones. Mutual neighbours count double."""
+
+    def __init__(self, points: Tensor) -> None:
+        rows = nearest(points, NEIGHBOURS)[1]
+        own = torch.arange(len(rows), device=rows.device)[:, None, None]
+        self.links = undirected(torch.where((rows[rows] == own).any(dim=-1), 0.5, 0.25), rows)
+
+    def smoothed(self, values: Tensor, own_share: float, rounds: int = 3) -> Tensor:
+        """Mix each row of `values` with its neighbours' rows."""
+        total, mixed = self.links @ torch.ones_like(values[:, :1]) + TINY, values
+        for _ in range(rounds):
+            mixed = (self.links @ mixed).div_(total).lerp_(values, own_share)
+        return mixed
 
 
-def cluster_embeddings(features: Tensor, logits: Tensor) -> Tensor:
-    """Unit embeddings in which the images of one cluster lie close together."""
-    logits = logits - logits.mean(dim=0)
-    logits = F.normalize(logits - logits.mean(dim=-1, keepdim=True))
-    points = F.normalize(torch.cat([half_whitened(features), LOGITS_WEIGHT * logits], dim=-1))
-    return F.normalize(smoothed(points, points, own_share=0.5))
+class Clusters:
+    """In the unit embeddings `points`, the images of one cluster lie close together."""
+
+    def __init__(self, features: Tensor, logits: Tensor) -> None:
+        logits = logits - logits.mean(dim=0)
+        logits = F.normalize(logits - logits.mean(dim=-1, keepdim=True))
+        points = F.normalize(torch.cat([half_whitened(features), LOGITS_WEIGHT * logits], dim=-1))
+        self.features, self.graph = features, NeighbourGraph(points)
+        self.points = F.normalize(self.graph.smoothed(points, own_share=0.5))
 
 
 def kernel(some: Tensor, others: Tensor) -> Tensor:
-    """The covariance of a Gaussian process over `cluster_embeddings`: half linear, half local."""
+    """The covariance of a Gaussian process over `Clusters.points`: half linear, half local."""
     cosines = some @ others.T
     return (cosines + (SHARPNESS * (cosines - 1)).exp()) / 2
 

@@ -12,7 +12,7 @@ from ..methods.core.harm import LEAST_RECOGNITION
 from ..ops.familiarity import Familiarity
 from ..ops.formulas import TINY
 from ..ops.recognition import recognition, seen_classes
-from ..ops.similarity import half_whitened, smoothed
+from ..ops.similarity import NeighbourGraph, half_whitened
 from .folder import Folder
 from .inputs.true_labels import UNLABELLED
 from .predictions import Predictions
@@ -56,7 +56,8 @@ def belonging(features: Tensor, logits: Tensor) -> Tensor:
     # The image's similarity to the most confident images of its class.
     typical = F.normalize(probabilities.pow(4).T @ points)
     likeness = (points @ typical.T * probabilities).sum(dim=-1)
-    signs = smoothed(torch.stack([lead, lead, rank, likeness], dim=-1), points, OWN_SHARE, ROUNDS)
+    signs = torch.stack([lead, lead, rank, likeness], dim=-1)
+    signs = NeighbourGraph(points).smoothed(signs, OWN_SHARE, ROUNDS)
     return (signs / signs.quantile(0.75, dim=0).clamp(min=LEAST_USUAL)).mean(dim=-1)
 
 

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ..ops.identity import same_pictures
 from ..ops.neighbours import copies_among
-from ..ops.similarity import cluster_embeddings
+from ..ops.similarity import Clusters
 from ..registry import STAGES
 from .base import LinearStage, Pool
 from .teaching.imitation import imitate
 from .teaching.look_alikes import look_alikes
 from .teaching.process import fit_process
 from .teaching.selection import Selection
+from .teaching.self_training import self_trained
 
 LEAST_LOG_PROBABILITY = -8.0  # The model is never so sure that labels cannot overrule it.
 MOST_USED = 4096  # This bounds the cost of many labels.
@@ -62,17 +63,15 @@ class TaughtLabels(LinearStage):
 
     def fit(self, pool: Pool) -> None:
         if len(self.labels):
-            points = cluster_embeddings(pool.features, pool.method_logits)
+            clusters = Clusters(pool.features, pool.method_logits)
             untaught = pool.logits.log_softmax(dim=-1)
-            pool.logits, lasting, self.scale = self.spread(pool.features, points, untaught)
+            pool.logits, lasting, self.scale = self.spread(clusters, untaught)
             self.weight, self.bias = imitate(pool.features, self.scale * untaught, lasting)
 
-    def spread(self, features: Tensor, points: Tensor, untaught: Tensor) -> Spread:
-        """What the labels do to images that include the used ones. The stage does not change.
-
-        `points` are their `cluster_embeddings`, and `untaught` their log-probabilities.
-        """
-        rows, labels = copies_among(self.features[self.used], features), self.labels[self.used]
+    def spread(self, clusters: Clusters, untaught: Tensor) -> Spread:
+        """What the labels do to the log-probabilities of images that include the used ones."""
+        rows = copies_among(self.features[self.used], clusters.features)
+        labels, points = self.labels[self.used], clusters.points
         before = untaught.clamp(min=LEAST_LOG_PROBABILITY)
         before = before - before.mean(dim=-1, keepdim=True)
 
@@ -85,7 +84,7 @@ class TaughtLabels(LinearStage):
         taught = F.one_hot(labels, before.shape[1]).amax(dim=0).float()
         change = taught * (change - (change @ taught / taught.sum())[:, None])
         lasting = sharpening * selection.keeping_shares(scale * before + change) + bonus
-        return Spread(logits, lasting, scale)
+        return Spread(self_trained(clusters, logits, rows, labels, selection), lasting, scale)
 
     def classify(self, features: Tensor, logits: Tensor) -> Tensor:
         return super().classify(features, self.scale * logits) if len(self.labels) else logits

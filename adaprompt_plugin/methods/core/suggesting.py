@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...ops.formulas import TINY
 from ...ops.neighbours import distinct, last_copies
-from ...ops.similarity import LABEL_NOISE, cluster_embeddings, kernel
+from ...ops.similarity import LABEL_NOISE, Clusters, kernel
 from ...utils.errors import require_count
 from .guard import guarded
 from .state import State
@@ -34,7 +34,7 @@ def suggest(
         fits = model.fits_at_once and not model.tunes_image_tower
         logits = model.fit(inputs) if fits else model.predict(inputs)
         unique, rows = distinct(features)  # Copies would be neighbours, and hide the clusters.
-        points = cluster_embeddings(unique, model.text_logits(unique))[rows]
+        points = Clusters(unique, model.text_logits(unique)).points[rows]
         State(model).set(saved)
         known = Teacher(model).labels_of(inputs, fingerprints).to(features.device) >= 0
         return most_worth_a_label(points, logits, known, count)
@@ -48,7 +48,7 @@ def suggest(
 def most_worth_a_label(points: Tensor, logits: Tensor, known: Tensor, count: int) -> Tensor:
     """Greedily pick close calls whose labels most reduce the variance of uncertain images.
 
-    `points` are the images' `cluster_embeddings`, and `known` says which have been taught.
+    `points` are the images' `Clusters.points`, and `known` says which have been taught.
     """
     rows = torch.arange(len(points), device=points.device)
     unique = (last := last_copies(points)) == rows

@@ -11,7 +11,7 @@ from ...methods.core.guard import checked_inputs
 from ...methods.core.suggesting import most_worth_a_label
 from ...methods.core.teaching import Teacher
 from ...ops.neighbours import distinct
-from ...ops.similarity import cluster_embeddings
+from ...ops.similarity import Clusters
 from ..parts import Parts
 
 
@@ -43,20 +43,20 @@ class Groundwork:
             logits[some] = found
 
         # Copies would be each other's neighbours, and so hide the clusters.
-        self.features, self.places = distinct(checked_inputs(model, features))
-        self.points = cluster_embeddings(self.features, model.classify(self.features))
-        self.untaught = self.features.new_empty(len(self.features), len(model.classes))
+        unique, self.places = distinct(checked_inputs(model, features))
+        self.clusters = Clusters(unique, model.classify(unique))
+        self.untaught = unique.new_empty(len(unique), len(model.classes))
         self.untaught[self.places] = logits.log_softmax(dim=-1).to(self.untaught)
 
     def taught_logits(self) -> Tensor:
         """The logits of the folder's images, under the labels that the stage has now."""
         logits = self.untaught
         if len(self.stage.labels):
-            logits = self.stage.spread(self.features, self.points, logits).logits
+            logits = self.stage.spread(self.clusters, logits).logits
         return logits[self.places[: self.images]]
 
     def suggest(self, logits: Tensor, rows: np.ndarray, known: Tensor, count: int) -> np.ndarray:
         """The best of `rows` to ask about. `known` says which of them have been taught."""
-        points = self.points[self.places[rows]]
+        points = self.clusters.points[self.places[rows]]
         chosen = most_worth_a_label(points, logits[rows], known.to(points.device), count)
         return rows[chosen.cpu().numpy()]

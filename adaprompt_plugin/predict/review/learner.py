@@ -103,7 +103,7 @@ class MethodLearner:
             if suggestions and sheet.unanswered.any():
                 # Taught pictures are never suggested, but they show where no more answers are due.
                 rows = np.union1d(np.flatnonzero(sheet.unanswered), np.fromiter(sheet.named, int))
-                unit = groundwork.features[groundwork.places[rows]]
+                unit = groundwork.clusters.features[groundwork.places[rows]]
                 known = groundwork.stage.labels_of(unit, self._fingerprints(rows)) >= 0
                 chosen = groundwork.suggest(logits, rows, known, suggestions).tolist()
             return Fit(classes, _probabilities(logits), chosen)
