@@ -13,11 +13,35 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from . import benchmark, export, fetch, predict, report, review, status, store, sweep, test
+from . import (
+    benchmark,
+    export,
+    fetch,
+    gpu_report,
+    predict,
+    report,
+    review,
+    status,
+    store,
+    sweep,
+    test,
+)
 
 COMMANDS = {
-    command.__name__.rpartition('.')[2]: command
-    for command in (predict, review, export, test, sweep, status, fetch, report, store, benchmark)
+    command.__name__.rpartition('.')[2].replace('_', '-'): command
+    for command in (
+        predict,
+        review,
+        export,
+        test,
+        sweep,
+        status,
+        fetch,
+        report,
+        store,
+        benchmark,
+        gpu_report,
+    )
 }
 
 

@@ -40,7 +40,7 @@ class Jpeg(NamedTuple):
 
 def plain_jpeg(data: bytes) -> Jpeg | None:
     """The file's picture, if it is a whole baseline JPEG in grey or sRGB."""
-    if len(data) > MOST_BYTES or not data.startswith(START):
+    if not data.startswith(START):
         return None
     # Whatever fails here, the ordinary reader will repair or report.
     with suppress(Exception), pillow_settings():

@@ -57,12 +57,11 @@ def load_images(
     rows, size = np.c_[np.zeros_like(order), order], _images_in(batch_size, model)
     batches, cache = [rows[start : start + size] for start in range(0, len(rows), size)], None
     backbone = model.backbone
-    gpu_decode = getattr(backbone, 'gpu_decode', False)
-    decoder = GpuDecoder(backbone.fit, backbone.device) if gpu_decode else None
+    decoder = GpuDecoder(backbone.fit, backbone.device) if backbone.gpu_decode else None
     if catalog.cached and not model.obstacle_to_caching():
         _choose_tower(model, samples, rows, seed, catalog)
         cache = _cache_for(model, decoder)
-    reading = dict(cache=cache, catalog=catalog, gpu_decode=bool(decoder))
+    reading = dict(cache=cache, catalog=catalog, gpu_decode=backbone.gpu_decode)
     return replace(_batch_loader(model, samples, batches, seed, **reading), decoder=decoder)
 
 

@@ -20,6 +20,7 @@ from ..utils.errors import UserError
 from .augmentation import random_views
 from .cache import Address, FeatureCache, image_key
 from .gpu_decoding import Encoded, EncodedBatch, for_gpu
+from .jpegs import MOST_BYTES
 
 MAX_ASPECT = 200  # Resizing a thinner strip to the model's height could fill the memory.
 THREADS = 8  # The most images that are decoded at once.
@@ -86,10 +87,11 @@ class BatchReader:
         return self._collated(batch, self.collate) if self.collate and pixels else batch
 
     def _read_all(self, rows: list[list[int]]) -> Iterable[Item | UserError]:
-        if not self.needed_side or not all(self._is_independent(*row) for row in rows):
+        threads = min(THREADS, torch.get_num_threads()) if self.needed_side else 1
+        if threads == 1 or not all(self._is_independent(*row) for row in rows):
             return map(self._read, rows)
         # The settings are global, so we apply them once here and not in each thread.
-        with pillow_settings(), ThreadPoolExecutor(min(THREADS, torch.get_num_threads())) as pool:
+        with pillow_settings(), ThreadPoolExecutor(threads) as pool:
             return list(pool.map(self._read, rows))
 
     def _is_independent(self, index: int, row: int) -> bool:
@@ -150,8 +152,8 @@ class BatchReader:
     def _image(
         self, source: Source, upright: bool, needed_side: int | None, only_resized: bool
     ) -> Image.Image | Encoded:
-        if self.gpu_decode and upright and only_resized and is_jpeg(source):
-            data = self.catalog.read_bytes(str(source))
+        may_suit = self.gpu_decode and upright and only_resized and is_jpeg(source)
+        if may_suit and (data := self.catalog.read_bytes(str(source), MOST_BYTES)):
             # The file may have come from far away, so we read it again only to name it in an error.
             with suppress(UserError):
                 return for_gpu(data, self.fit) or read_image(

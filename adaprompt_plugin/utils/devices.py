@@ -37,10 +37,10 @@ def device_notice(device: torch.device) -> str:
         return f'Device: {device}, {hardware(device)}.'
     # Stored runs are compared by the text of `hardware`, so only this line gets the singular.
     cpu = hardware(device).replace(' 1 threads', ' 1 thread')
-    return f'Device: {cpu}. No GPU is used, since {_why_no_gpu()}.'
+    return f'Device: {cpu}. No GPU is used, since {why_no_gpu()}.'
 
 
-def _why_no_gpu() -> str:
+def why_no_gpu() -> str:
     if torch.cuda.is_available():
         return 'the CPU was asked for'
     if (visible := os.environ.get('CUDA_VISIBLE_DEVICES')) in ('', '-1'):

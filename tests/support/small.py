@@ -13,14 +13,18 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from adaprompt_plugin.config.loading import read_config, shipped
+from adaprompt_plugin.experiments.benchmark.gpu.made_up import (  # noqa: F401
+    DIM,
+    EAGER,
+    TEXT,
+    VISION,
+    pictures,
+    write_cifar_c,
+    write_clip,
+)
 from adaprompt_plugin.registry import MODELS
 
 REPOSITORY = Path(__file__).parents[2]
-DIM = 32
-VISION = dict(image_size=32, patch_size=8, width=32, head_width=16, layers=2)
-TEXT = dict(context_length=77, vocab_size=49408, width=32, heads=2, layers=2)
-# With these, AdaPrompt's buffer fills within a batch or two of the small model.
-EAGER = ['--cfg-options', 'model.buffer.capacity=8', 'model.buffer.threshold=0.2']
 
 
 class Outcome(NamedTuple):
@@ -34,20 +38,6 @@ class Outcome(NamedTuple):
         assert self.status == 1, self.out + self.err
         (line,) = self.err.strip().splitlines()
         return line
-
-
-def write_clip(folder, seed=0, **model_cfg):
-    """Save an open_clip model with seeded weights, and return its `local-dir:` name."""
-    cfg = dict(dict(embed_dim=DIM, vision_cfg=VISION, text_cfg=TEXT), **model_cfg)
-    cfg = {key: value for key, value in cfg.items() if value is not None}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / 'open_clip_config.json').write_text(json.dumps(dict(model_cfg=cfg)))
-    name = f'local-dir:{folder}'
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        weights = open_clip.create_model(name, load_weights=False).state_dict()
-    save_file(weights, folder / 'open_clip_model.safetensors')
-    return name
 
 
 def write_fitted_clip(folder):
@@ -71,22 +61,6 @@ def write_fitted_clip(folder):
         weights['text_projection'] = ridge(clip.encode_text(tokens), 0.1).contiguous()
     save_file(weights, folder / 'open_clip_model.safetensors')
     return name
-
-
-def pictures(labels, seed=0):
-    """A colour for each class, under noise."""
-    colours = np.random.default_rng(0).integers(0, 256, (1000, 1, 1, 3))[labels]
-    noise = np.random.default_rng(seed).normal(0, 40, (len(labels), 32, 32, 3))
-    return (colours + noise).clip(0, 255).astype(np.uint8)
-
-
-def write_cifar_c(folder, corruptions=('fog', 'snow', 'contrast'), rows=40, classes=10):
-    folder.mkdir(parents=True, exist_ok=True)
-    labels = np.tile(np.random.default_rng(0).permutation(rows) % classes, 5).astype(np.uint8)
-    np.save(folder / 'labels.npy', labels)
-    for seed, name in enumerate(corruptions):
-        np.save(folder / f'{name}.npy', pictures(labels, seed))
-    return folder
 
 
 def build_method(config, backbone, classes=None, **options):
