@@ -46,7 +46,10 @@ def add_images(parser: argparse.ArgumentParser) -> None:
         'images',
         nargs='+',
         metavar='IMAGES',
-        help='files, folders, .txt lists, or - for paths on stdin',
+        help='files, folders, .tar, .zip, videos, URLs, .txt lists, or - for paths on stdin',
+    )
+    parser.add_argument(
+        '--fps', type=float, help='frames a second to take from each video (default: 1)'
     )
 
 
@@ -66,12 +69,13 @@ def add_method_options(group: argparse._ArgumentGroup) -> None:
     add('--device', help='such as cpu or cuda:1 (default: a GPU if there is one)')
     add('--no-store', action='store_true', help='neither read nor write the feature cache')
     add('--workers', type=int, help='processes that decode (default: 0 on a CPU, to 12 on a GPU)')
+    add('--gpu-decode', action='store_true', help='decode JPEGs on the GPU (not yet measured)')
 
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The method and model flags, as keyword arguments of `specify_model`."""
     names = ['backbone', 'pretrained', 'prompts', 'amp', 'fast']
-    names += ['templates', 'seed', 'batch_size', 'device']
+    names += ['templates', 'seed', 'batch_size', 'device', 'gpu_decode']
     return dict({name: getattr(args, name) for name in names}, overrides=overrides(args))
 
 

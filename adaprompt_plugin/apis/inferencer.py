@@ -17,13 +17,14 @@ from torch import Tensor
 
 from ..classes.phrases import Classes, described, phrases_of
 from ..images.catalog import Catalog
-from ..images.sources import Source, as_rgb_source
+from ..images.sources import Source, as_rgb_source, clip_of
 from ..methods import Method
 from ..methods.core.harm import doubt
 from ..methods.core.state import State, read_state
 from ..methods.core.teaching import Teacher
+from ..predict.clips import label_clips
 from ..predict.folder import Folder
-from ..predict.inputs.paths import Inputs
+from ..predict.inputs.paths import Inputs, check_fps, listed, may_be_folder
 from ..predict.inputs.true_labels import class_finder
 from ..predict.method_config import method_names, require_method
 from ..predict.model_spec import BATCH_SIZE, class_list, specify_model
@@ -35,6 +36,7 @@ from ..streams.loader import BatchLoader
 from ..utils.devices import device_notice, find_device
 from ..utils.errors import UserError, require_choice, require_count, unknown
 from ..utils.files import PathLike
+from ..utils.image_names import split_frame
 from ..utils.log import info, warn
 from ..utils.privacy import Privacy
 from .results import SampleResults
@@ -76,6 +78,7 @@ class AdaPromptInferencer(BaseInferencer):
         state: Saved state to go on from. It supplies the method, classes, templates and backbone.
         store_features: Whether `fit`, `suggest` and `teach` keep the features of files on disk.
             SigLIP's features of the prompts are then kept too.
+        fps: How many frames a second are taken from a video, as with `--fps`.
     """
 
     model: Method
@@ -95,10 +98,12 @@ class AdaPromptInferencer(BaseInferencer):
         workers: int | None = None,
         state: PathLike | None = None,
         store_features: bool = True,
+        fps: float | None = None,
     ) -> None:
+        check_fps(fps)
         if workers is not None:
             require_count('workers', workers, least=0)
-        self._workers, self._cached = workers, store_features
+        self._workers, self._cached, self._fps = workers, store_features, fps
         choices: dict[str, Any] = dict(
             backbone=backbone,
             pretrained=pretrained,
@@ -149,7 +154,7 @@ class AdaPromptInferencer(BaseInferencer):
 
         Args:
             inputs: A path, a file's bytes, a PIL image, a tensor or an array, a list of them, or
-                a folder.
+                a folder. A path may be a URL, an archive or a video.
             return_datasamples: Return `DataSample`s in the place of dicts.
             batch_size: By default the config's, or 64. Most methods update once a batch.
             adapt: False predicts with what has been learnt so far, and changes nothing.
@@ -230,7 +235,7 @@ class AdaPromptInferencer(BaseInferencer):
         require_count('count', count, least=0)
         given = self._inputs_to_list(inputs)
         with self._lock:
-            folder = self._folder(self._images(given, channel_order))
+            folder = self._folder(self._sources(given, channel_order))
             folder.on_unreadable = (lambda error: None) if skip_unreadable else None
             return [given[row] for row in folder.suggest(count)]
 
@@ -266,7 +271,9 @@ class AdaPromptInferencer(BaseInferencer):
         return fnmatch.filter(method_names(), f'{pattern or ""}*')
 
     def _images(self, inputs: Any, channel_order: str) -> list[Source]:
-        items = self._inputs_to_list(inputs)
+        return self._sources(self._inputs_to_list(inputs), channel_order)
+
+    def _sources(self, items: Sequence[Any], channel_order: str) -> list[Source]:
         require_choice('channel_order', channel_order, ['bgr', 'rgb'])
         if channel_order is UNSTATED and any(map(_is_coloured_array, items)):
             self._warn_once('order', BGR_WARNING)
@@ -307,10 +314,11 @@ class AdaPromptInferencer(BaseInferencer):
         return self.model.backbone.fit
 
     def _inputs_to_list(self, inputs: Any) -> list[Any]:
-        if isinstance(inputs, str | os.PathLike):
-            return list(Inputs([inputs]).paths) if os.path.isdir(inputs) else [inputs]
+        if isinstance(inputs, str | os.PathLike) and may_be_folder(inputs):
+            return list(Inputs([inputs], self._fps).paths)
         stacked = isinstance(inputs, np.ndarray | Tensor) and inputs.ndim == 4
-        return list(inputs) if stacked or isinstance(inputs, list | tuple | Iterator) else [inputs]
+        is_list = stacked or isinstance(inputs, list | tuple | Iterator)
+        return listed(list(inputs) if is_list else [inputs], self._fps)
 
     def preprocess(self, inputs: Sequence[Source], batch_size: int = 1) -> BatchLoader:
         return self._folder(inputs, batch_size, cached=False).loader
@@ -334,7 +342,16 @@ class AdaPromptInferencer(BaseInferencer):
     def postprocess(
         self, preds: list[DataSample], visualization: None, return_datasamples: bool = False
     ) -> list[Any]:
-        return preds if return_datasamples else list(map(self._as_dict, preds))
+        if return_datasamples:
+            return preds
+        results = list(map(self._as_dict, preds))
+        frames = [own for own in results if clip_of(own['img_path'])]
+        clips = label_clips((f['img_path'], f['pred_label'], f['pred_score']) for f in frames)
+        for own in frames:
+            clip, time = split_frame(own['img_path']) or ('', 0)
+            name = None if (label := clips[clip].label) is None else self.model.classes[label]
+            own.update(clip=clip, time=time / 1000, clip_class=name)
+        return results
 
     def _as_dict(self, sample: DataSample) -> dict[str, Any]:
         path = dict(img_path=sample.get('img_path'))

@@ -13,7 +13,8 @@ class Review(ReviewLoop):
 
     Args:
         inferencer: It supplies the model and the classes, and is left as it is.
-        images: A folder, or a list of paths. Unreadable files are left out, with a warning.
+        images: A folder, an archive, a video, a URL, or a list of paths. Unreadable files are left
+            out, with a warning.
         target: The percentage of the labels that must be right, with 95% confidence. Without a
             target, the review asks only what teaches the model most.
         seed: It decides which images are drawn to measure with.

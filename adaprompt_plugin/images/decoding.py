@@ -17,6 +17,7 @@ from ..utils.errors import UserError, first_line
 from .colour import from_coded_colours, to_srgb
 from .depth import Ranges, Survey, to_bytes
 from .full_depth import full_depth_values
+from .opening import open_image
 from .salvage import JPEG, PNG, salvage
 from .sources import MAX_PIXELS, Source, check_array
 
@@ -32,16 +33,19 @@ def read_image(
     upright: bool = True,
     needed_side: int | None = None,
     ranges: Ranges = Ranges(),
+    name: str | None = None,
 ) -> Image.Image:
     """Decode a path, a file's bytes, a PIL image or an RGB array.
 
     Without `upright`, orientation and colour profile are ignored, as in the benchmarks' own code.
     With `needed_side`, a JPEG is decoded at down to an eighth of its size, if that leaves enough.
     Values of more than 8 bits are scaled by `ranges`, or else by the image's own range.
+    `name` is what messages call the image.
     """
     if isinstance(source, np.ndarray):
         return _from_array(source, ranges)
-    name = f'an image of {len(source):,} bytes' if isinstance(source, bytes) else str(source)
+    if name is None:
+        name = f'an image of {len(source):,} bytes' if isinstance(source, bytes) else str(source)
     try:
         if isinstance(source, Image.Image):
             return _render(source, 'An image', upright, ranges)
@@ -50,13 +54,17 @@ def read_image(
         with pillow_settings(), _opened(source) as file:
             return _read_file(file, name, upright, needed_side, ranges)
     except Exception as error:  # Each decoder has errors of its own.
-        if isinstance(error, Image.UnidentifiedImageError):
-            cause = 'it is not an image that Pillow opens, or it is damaged'
-        elif isinstance(error, BOMBS):
-            cause = f'it is past the limit of {MAX_PIXELS:,} pixels'
-        else:
-            cause = getattr(error, 'strerror', None) or first_line(error)
-        raise UserError(f'Cannot read {name}: {cause.rstrip(".")}.') from error
+        raise unreadable(name, error) from error
+
+
+def unreadable(name: str, error: Exception) -> UserError:
+    if isinstance(error, Image.UnidentifiedImageError):
+        cause = 'it is not an image that Pillow opens, or it is damaged'
+    elif isinstance(error, BOMBS):
+        cause = f'it is past the limit of {MAX_PIXELS:,} pixels'
+    else:
+        cause = getattr(error, 'strerror', None) or first_line(error)
+    return UserError(f'Cannot read {name}: {cause.rstrip(".")}.')
 
 
 def needed_range(source: Source) -> Ranges:
@@ -94,7 +102,7 @@ def _has_deep_colour(image: Image.Image, stored_as: str) -> bool:
 
 
 def _opened(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
-    return io.BytesIO(source) if isinstance(source, bytes) else open(source, 'rb')
+    return io.BytesIO(source) if isinstance(source, bytes) else open_image(os.fspath(source))
 
 
 def _read_file(

@@ -4,12 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
-from pathlib import Path
 
 import pillow_heif
 from PIL import Image
 
 from ..utils.errors import UserError
+from ..utils.image_names import is_archive, is_video
 
 pillow_heif.register_heif_opener()
 
@@ -26,9 +26,11 @@ class FolderWalker:
     """Lists the images below folders, and counts the files that it skips.
 
     It follows symbolic links, except those that lead back up the tree. It ignores hidden entries.
+    With `containers`, it lists archives and videos too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, containers: bool = False) -> None:
+        self.containers = containers
         self.subfolders: set[str] = set()  # The names of all subfolders, even of empty ones.
         self.skipped: Counter[str] = Counter()  # By extension, or by the name of a system folder.
         self.unreadable: list[str] = []  # The folders that we had no permission to list.
@@ -40,8 +42,30 @@ class FolderWalker:
         """
         return list(self._walk(os.fspath(root), '', frozenset()))
 
+    def images_among(self, paths: Iterable[str]) -> Iterator[str]:
+        """The same choice from the listing of an archive or a bucket, in which a folder's path
+        ends in a slash."""
+        system_folders = set()
+        for path in paths:
+            *folders, name = parts = path.split('/')
+            barred = (
+                n for n, part in enumerate(parts) if part[:1] == '.' or part in SYSTEM_FOLDERS
+            )
+            if (depth := next(barred, None)) is None:
+                self.subfolders.update(folders)
+                if self._wants(name):
+                    yield path
+                elif name:
+                    self.skip(name)
+            elif parts[depth] in SYSTEM_FOLDERS:
+                system_folders.add(tuple(parts[: depth + 1]))
+        self.skipped.update(parts[-1] for parts in system_folders)
+
     def skip(self, path: str) -> None:
-        self.skipped[Path(path).suffix.lower() or 'no extension'] += 1
+        self.skipped[_suffix(path) or 'no extension'] += 1
+
+    def _wants(self, name: str) -> bool:
+        return is_image_name(name) or (self.containers and (is_archive(name) or is_video(name)))
 
     def _walk(self, root: str, relative: str, ancestors: frozenset[str]) -> Iterator[str]:
         folder = os.path.realpath(os.path.join(root, relative))
@@ -61,14 +85,21 @@ class FolderWalker:
             elif os.path.isdir(entry):
                 self.subfolders.add(entry.name)
                 yield from self._walk(root, path, ancestors | {folder})
-            elif is_image_name(entry.name) and (entry.is_symlink() or entry.is_file()):
+            elif self._wants(entry.name) and (entry.is_symlink() or entry.is_file()):
                 yield path
             else:
                 self.skip(path)
 
 
 def is_image_name(name: str) -> bool:
-    return not name.startswith('.') and Path(name).suffix.lower() in _extensions()
+    return not name.startswith('.') and _suffix(name) in _extensions()
+
+
+def _suffix(path: str) -> str:
+    """A compressed tar has two."""
+    stem, suffix = os.path.splitext(path.lower())
+    is_packed = suffix in ('.gz', '.bz2', '.xz', '.zst') and stem.endswith('.tar')
+    return '.tar' * is_packed + suffix
 
 
 def refuse_system_files(images: Iterable[object]) -> None:

@@ -1,10 +1,13 @@
 """What `adaprompt predict` was asked for, and every check that needs no weights."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, filterfalse, repeat
 from pathlib import Path
 from typing import Any
+
+from more_itertools import unique_justseen
 
 from ..classes.phrases import Classes, described, phrases_of
 from ..images.catalog import Catalog
@@ -12,6 +15,7 @@ from ..methods.core.state import read_state
 from ..ops.familiarity import FEWEST_EXAMPLES
 from ..utils.errors import UserError, require_count
 from ..utils.files import refuse_overwriting, require_writable
+from ..utils.image_names import is_url, local_file
 from ..utils.privacy import Privacy
 from .inputs.class_folders import classes_from_folders, labels_from_folders
 from .inputs.classes import check_names, class_numbers, read_classes
@@ -32,6 +36,7 @@ from .outputs.tree import check_tree
 from .review.page import check_page
 from .review.table import ReviewTable, is_review_table
 from .target import reviewed_table
+from .terminal import tell
 
 ROW_OVERHEAD = 12  # Bytes of a row for each class in it, beside the name.
 MOST_LABELS = 100_000_000  # Images times --top-k. Each takes 8 bytes of memory.
@@ -70,6 +75,7 @@ class Job:
     label_studio: str | None
     no_store: bool
     model_options: Mapping[str, Any]
+    fps: float | None = None
 
     @property
     def outputs(self) -> dict[str, Any]:
@@ -125,9 +131,9 @@ def check_job(job: Job, inputs: Inputs | None = None) -> Checked:
     read = [('--classes-file', job.classes_file), ('--labels', job.labels), ('--teach', job.teach)]
     read += [('--method', job.method), ('--load-state', job.load_state)]
     refuse_overwriting(
-        job.outputs, [*read, *(('IMAGES', p) for p in job.images if Path(p).is_file())]
+        job.outputs, [*read, *(('IMAGES', p) for p in job.images if os.path.isfile(p))]
     )
-    inputs = inputs or Inputs(job.images)
+    inputs = inputs or Inputs(job.images, job.fps, tell)
     classes = list(given := _classes(job, inputs))
     numbers = class_numbers(job.classes_file) if job.classes_file else {}
     labels = labels_from_folders(inputs, classes, numbers) if job.class_folders else None
@@ -141,7 +147,7 @@ def check_job(job: Job, inputs: Inputs | None = None) -> Checked:
             f'A run writes up to {MOST_LABELS:,} labels. For {len(inputs.paths):,} images, lower '
             f'--top-k to {MOST_LABELS // len(inputs.paths):,}.'
         )
-    _check_outputs(job, inputs.paths, spec)
+    _check_outputs(job, inputs, spec)
     return Checked(inputs, spec, classes, added, numbers, labels, rows, reviewed)
 
 
@@ -208,9 +214,11 @@ def _check_method(job: Job, spec: ModelSpec, taught: Taught, images: int) -> Non
         raise UserError(f'--reject compares images with each other. Give at least {FEWEST_IMAGES}.')
 
 
-def _check_outputs(job: Job, images: Sequence[str], spec: ModelSpec) -> None:
+def _check_outputs(job: Job, inputs: Inputs, spec: ModelSpec) -> None:
+    images = inputs.paths
+    files = unique_justseen(map(local_file, images))
     refuse_overwriting(
-        job.outputs, chain(spec.description.input_files(), zip(repeat('IMAGES'), images))
+        job.outputs, chain(spec.description.input_files(), zip(repeat('IMAGES'), files))
     )
     refuse_replacing(job.outputs)
     longest = max(map(len, spec.classes)) + ROW_OVERHEAD
@@ -225,8 +233,8 @@ def _check_outputs(job: Job, images: Sequence[str], spec: ModelSpec) -> None:
         check_tasks(job.label_studio, spec.classes)
     if job.sort_into:
         others = [path for flag, path in job.outputs.items() if flag != '--sort-into']
-        check_tree(job.sort_into, [*job.images, *images], others)
-    for folder in job.images if job.show_dir else ():
+        check_tree(job.sort_into, [*inputs.given, *images], others)
+    for folder in filterfalse(is_url, inputs.given) if job.show_dir else ():
         if Path(job.show_dir or '').resolve().is_relative_to(Path(folder).resolve()):
             raise UserError(
                 f'--show-dir lies within {folder}, where the next run would take its pictures for '

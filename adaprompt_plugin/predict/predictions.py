@@ -8,6 +8,9 @@ from mmpretrain.structures import DataSample
 from PIL import Image
 
 from ..images.catalog import Catalog
+from ..images.sources import clip_of
+from ..utils.image_names import split_frame
+from .clips import ClipLabel, label_clips
 from .inputs.true_labels import NO_CLASS, UNLABELLED
 
 
@@ -33,6 +36,8 @@ class Predictions:
         self.kept = np.full(len(paths), UNLABELLED)  # These labels come first, however likely.
         self.belonging: np.ndarray | None = None  # Only --reject sets it.
         self.writes_zero_shot = False
+        self._frames = np.flatnonzero([bool(clip_of(path)) for path in paths])
+        self._clips: dict[str, ClipLabel] | None = None  # Those that `extras` has worked out.
 
     def record(self, rows: np.ndarray, samples: Sequence[DataSample]) -> None:
         scores = torch.stack([sample.pred_score for sample in samples])
@@ -42,10 +47,11 @@ class Predictions:
         self.labels[rows] = (labels := order[:, : self.top_k]).numpy()
         self.confidences[rows] = scores.gather(1, labels).numpy()
         self.zero_shot[rows] = torch.cat([sample.pred_label_before for sample in samples]).numpy()
-        self.done[rows] = True
+        self.done[rows], self._clips = True, None
 
     def overrule(self, row: int, label: int) -> None:
         """Put the user's own label first, with confidence 1. NO_CLASS rejects the image."""
+        self._clips = None
         if label == NO_CLASS:
             self.rejected[row], self.taught[row] = True, label
             return
@@ -53,15 +59,38 @@ class Predictions:
         self.labels[row], self.confidences[row] = [label, *others][: self.top_k], 0
         self.confidences[row, 0], self.rejected[row], self.taught[row] = 1, False, label
 
-    def extras(self, row: int) -> dict[str, str | float | bool]:
+    def clips(self, answers: np.ndarray) -> dict[str, ClipLabel]:
+        """Each video's label. `answers` has the user's own label for each row, if there is one."""
+
+        def vote(row: int) -> tuple[str, int | None, float]:
+            if answers[row] >= 0:
+                return self.paths[row], int(answers[row]), 1
+            if answers[row] == NO_CLASS or self.rejected[row]:
+                return self.paths[row], None, 0
+            return self.paths[row], int(self.labels[row, 0]), float(self.confidences[row, 0])
+
+        return label_clips(map(vote, self._frames[self.done[self._frames]].tolist()))
+
+    def extras(self, row: int) -> dict[str, str | float | bool | None]:
         """The further columns. `source` is last, so that older programs find the others."""
-        extras: dict[str, str | float | bool] = {}
+        extras: dict[str, str | float | bool | None] = {}
         if self.writes_zero_shot:
             extras['zero_shot'] = self.classes[self.zero_shot[row]]
         if self.belonging is not None:
             extras['rejected'] = bool(self.rejected[row])
             extras['belonging'] = round(float(self.belonging[row]), 4)
+        if len(self._frames):
+            extras |= self._clip_columns(row)
         return dict(extras, source=self.source(row))
+
+    def _clip_columns(self, row: int) -> dict[str, str | float | None]:
+        if self._clips is None:
+            self._clips = self.clips(self.taught)
+        if not (frame := split_frame(self.paths[row])):
+            return dict(clip=None, time=None, clip_label=None)
+        label = own.label if (own := self._clips.get(frame[0])) else None
+        name = None if label is None else str(self.classes[label])
+        return dict(clip=frame[0], time=frame[1] / 1000, clip_label=name)
 
     def source(self, row: int) -> str:
         return 'model' if self.taught[row] == UNLABELLED else 'checked'

@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable
 
 ARCHIVES = ('.tar', '.zip')
+COMPRESSED_TARS = ('.tar.gz', '.tar.bz2', '.tar.xz', '.tar.zst', '.tgz', '.tbz2', '.txz')
 VIDEOS = (
     *('.mp4', '.m4v', '.mov', '.3gp', '.mkv', '.webm', '.avi', '.wmv', '.flv', '.ogv'),
     *('.mpg', '.mpeg', '.ts', '.mts', '.m2ts'),

@@ -8,6 +8,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
+from more_itertools import unique_justseen
+
+from .image_names import local_file
+
 OWNER, GROUP, OTHERS = stat.S_IRWXU, stat.S_IRWXG, stat.S_IRWXO
 
 
@@ -17,6 +21,9 @@ class Access(NamedTuple):
     gid: int
     group: bool
     others: bool
+
+
+UNKNOWN = Access(-1, False, False)  # We cannot tell who may read a URL, so we assume nobody.
 
 
 class Privacy:
@@ -33,7 +40,11 @@ class Privacy:
         """Record the permissions of `sources`. Those that are not files are ignored."""
         self._allowed.clear()
         files = (getattr(source, 'filename', source) for source in sources)  # For PIL images.
-        for path in (os.fspath(file) for file in files if isinstance(file, str | os.PathLike)):
+        names = (os.fspath(file) for file in files if isinstance(file, str | os.PathLike))
+        for path in unique_justseen(map(local_file, names)):
+            if path is None:
+                self._files.add(UNKNOWN)
+                continue
             with suppress(OSError, ValueError):
                 self._files.add(_access(path, stat.S_IRGRP, stat.S_IROTH))
                 real = os.path.realpath(path) if os.path.islink(path) else path

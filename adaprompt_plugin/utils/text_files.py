@@ -35,6 +35,8 @@ def read_text(path: PathLike) -> str:
         raise UserError(f'Cannot read {path}: {error.strerror}. Check the path.') from error
     if not data:
         return ''
+    if data.startswith(b'PAR1') and data.endswith(b'PAR1'):
+        raise UserError(f'{path} is a Parquet file, which is not read here. Save it as .csv.')
     decoded = UnicodeDammit(data, user_encodings=['utf-8', 'windows-1252'])
     text, encoding = decoded.unicode_markup or '', decoded.original_encoding
     garbled = encoding == 'windows-1252' and (GARBLED.search(text) or is_bad(text))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from ...images.storage.credentials import public_name
 from ...utils.errors import UserError, abridge, first_line
 from ...utils.files import PathLike
 from ...utils.text_files import read_text
@@ -125,4 +126,4 @@ def _image(place: str, record: Record) -> tuple[str, str]:
         return str(path), path.stem if is_copy else ''
     if upload := re.search(r'/data/upload/\d+/(?:[0-9a-f]{8}-)?(.+)', address):
         return unquote(upload[1]), ''
-    return address, ''
+    return public_name(address, remember=False), ''

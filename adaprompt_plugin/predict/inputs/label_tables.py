@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 
+from ...images.storage.credentials import public_name
 from ...utils.errors import UserError
 from ...utils.files import PathLike
 from .classes import CLASS_HEADINGS
@@ -29,7 +30,7 @@ def read_label_rows(table: PathLike) -> list[LabelRow]:
     if (rows := read_export(table)) is None:
         cells = read_columns(table, HEADINGS, OPTIONAL)
         rows = [_row(f'{table}, line {line}', *own) for line, own in cells]
-    return [row for row in rows if row.label]
+    return [r._replace(path=public_name(r.path, remember=False)) for r in rows if r.label]
 
 
 def has_columns(path: PathLike, columns: Headings) -> bool:

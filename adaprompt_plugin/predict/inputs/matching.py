@@ -15,8 +15,11 @@ from typing import NamedTuple
 from more_itertools import map_reduce
 
 from ...images.catalog import Catalog
+from ...images.opening import exists
+from ...images.sources import clip_of
 from ...utils.errors import UserError
 from ...utils.files import PathLike, file_digest
+from ...utils.image_names import absolute, is_url, is_video, real, split_frame
 from .label_rows import LabelRow
 
 
@@ -43,12 +46,17 @@ class Matcher:
         self.starts = ['', os.path.dirname(table)]
         images = range(len(paths))
         self._by_content = map_reduce(images, lambda image: catalog.fingerprint(paths[image]))
-        self._real_folder = cache(os.path.realpath)
+        self._real_folder = cache(real)
         self._by_place = map_reduce(images, lambda image: self._place(paths[image]))
+        self._input_folders = set(map(os.path.dirname, self._by_place))
         self._by_ending = _ending_finder(paths)
+        frames = map_reduce(filter(clip_of, paths), lambda path: clip_of(path) or '')
+        self._frames, self._clip_by_ending = list(frames.values()), _ending_finder(list(frames))
+        self._clips = {self._place(clip): number for number, clip in enumerate(frames)}
 
     def match(self, rows: Sequence[LabelRow]) -> list[Match]:
         """Match every row. A table that fits the images badly, or in two ways, is refused."""
+        rows = [own for row in rows for own in self._for_frames(row)]
         by_path = [row for row in rows if not row.fingerprint]
         self.starts = self._starts_that_fit(by_path)
         whole = {_folder(row.path) for row in by_path if any(map(self._existed, self._places(row)))}
@@ -61,6 +69,20 @@ class Matcher:
         self.catalog.save()
         self._refuse_bad_fit(matches)
         return matches
+
+    def _for_frames(self, row: LabelRow) -> list[LabelRow]:
+        """A row that names a video labels each of its frames."""
+        if row.fingerprint or not self._clips or not is_video(row.path):
+            return [row]
+        places = self._places(row)
+        clips = {self._clips[place] for place in map(self._place, places) if place in self._clips}
+        if not clips and not any(map(self._exists, places)):
+            clips = set(self._clip_by_ending(row.path))
+        if len(clips) > 1:
+            options = ' or '.join(str(clip_of(self._frames[clip][0])) for clip in sorted(clips)[:2])
+            raise UserError(f'{row.place}: {row.path} could be {options}. Write more of its path.')
+        frames = self._frames[clips.pop()] if clips else []
+        return [row._replace(path=absolute(frame)) for frame in frames] or [row]
 
     def _starts_that_fit(self, rows: Sequence[LabelRow]) -> list[str]:
         """The folders that the paths may start from. All paths of a table share one."""
@@ -91,7 +113,7 @@ class Matcher:
         for place in sorted(places, key=self._exists, reverse=True):
             if fingerprint := self._then(place):
                 is_certain = self.catalog.noted(place, self._version)
-                if not is_certain and self.catalog.fingerprint(place) not in ('', fingerprint):
+                if not is_certain and self._now(place) not in ('', fingerprint):
                     raise UserError(
                         f'{row.place}: {place} seems to have been replaced since the table was '
                         "saved. Remove the row, or if it is for today's file, save the table again."
@@ -109,7 +131,7 @@ class Matcher:
         folders = {self._real_folder(os.path.dirname(place)) for place in places}
         inside = [i for i in images if self._real_folder(os.path.dirname(self.paths[i])) in folders]
         # If the folder that the row names is there, a file of this name in another is a namesake.
-        named = _folder(row.path) and any(map(os.path.isdir, folders))
+        named = _folder(row.path) and any(map(self._is_folder, folders))
         has_extension = any(_name(self.paths[image]) == _name(row.path) for image in images)
         if named or (others_are_whole and has_extension):
             images = inside
@@ -126,7 +148,7 @@ class Matcher:
             return Match(row, fingerprint, own)
         if copies and row.fingerprint:
             return Match(row, fingerprint, copies, namesakes=sorted(hinted))
-        there = (hint for hint in hints if self.catalog.fingerprint(hint) == fingerprint)
+        there = (hint for hint in hints if self._now(hint) == fingerprint)
         return Match(row, fingerprint, copies, next(there, None), sorted(hinted))
 
     def _refuse_bad_fit(self, matches: list[Match]) -> None:
@@ -139,7 +161,7 @@ class Matcher:
         doubtful = [match.row for match in lost if not match.fingerprint]
         names = {_name(self.paths[image]): self.paths[image] for image in bare}
         for row in (row for row in doubtful if _name(row.path) in names):
-            if not any(os.path.isdir(os.path.dirname(p) or '.') for p in self._places(row)):
+            if not any(self._is_folder(os.path.dirname(p) or '.') for p in self._places(row)):
                 continue  # The table covers a folder that this machine lacks.
             raise UserError(
                 f'{row.place}: there is no {row.path}, and {names[_name(row.path)]} may be that '
@@ -152,11 +174,23 @@ class Matcher:
             )
 
     def _places(self, row: LabelRow) -> list[str]:
+        if is_url(row.path):
+            return [row.path for _ in self.starts]
         places = (os.path.join(start, row.path) for start in self.starts)
-        return [place if os.path.lexists(place) else _portable(place) for place in places]
+        return [p if os.path.lexists(p) or self._exists(p) else _portable(p) for p in places]
 
     def _exists(self, path: str) -> bool:
-        return os.path.isfile(path) or self._place(path) in self._by_place
+        return self._place(path) in self._by_place or (not is_url(path) and exists(path))
+
+    def _is_folder(self, path: str) -> bool:
+        return os.path.isdir(path) or self._real_folder(path) in self._input_folders
+
+    def _is_foreign(self, path: str) -> bool:
+        """A table never makes us request a URL that is not among the inputs."""
+        return is_url(path) and path not in self._by_place
+
+    def _now(self, path: str) -> str:
+        return '' if self._is_foreign(path) else self.catalog.fingerprint(path)
 
     def _existed(self, path: str) -> bool:
         return self._exists(path) or bool(self._then(path))
@@ -164,9 +198,13 @@ class Matcher:
     def _then(self, path: str) -> str:
         """The fingerprint that the table's author saw at this path, as far as we know."""
         noted = self.catalog.noted(path, self._version)
-        return noted[0] if noted else self.catalog.as_of(path, self.saved_at)
+        if noted or self._is_foreign(path):
+            return noted[0] if noted else ''
+        return self.catalog.as_of(path, self.saved_at)
 
     def _place(self, path: str) -> str:
+        if is_url(path):
+            return path
         folder, name = os.path.split(path)
         return os.path.join(self._real_folder(folder), name)
 
@@ -188,8 +226,8 @@ def _ending_finder(paths: Sequence[str]) -> Callable[[str], list[int]]:
     def by_ending(parts: int) -> dict[str, list[int]]:
         images = defaultdict(list)
         for image, path in enumerate(paths):
-            ending = '/'.join(_portable(os.path.abspath(path)).casefold().split('/')[-parts:])
-            for spelling in {ending, os.path.splitext(ending)[0]}:
+            ending = '/'.join(_portable(absolute(path)).casefold().split('/')[-parts:])
+            for spelling in {ending, ending if split_frame(path) else os.path.splitext(ending)[0]}:
                 images[spelling].append(image)
         return images
 

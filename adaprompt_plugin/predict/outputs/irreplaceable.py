@@ -12,6 +12,7 @@ from ...images.finding import is_image_name
 from ...methods.core.state import taught_in
 from ...utils.errors import UserError
 from ...utils.files import PathLike, file_digest
+from ...utils.image_names import is_video
 from ..inputs.label_tables import HEADINGS, has_columns
 
 WRITTEN = 'written by a run'
@@ -40,6 +41,12 @@ def _work_in(path: Path, saves_state: bool) -> str | None:
     path = path.resolve()
     if is_image_name(path.name):
         return 'a picture'
+    if is_video(path.name):
+        return 'a video'
+    if path.suffix.lower() == '.tar' and not zipfile.is_zipfile(path):  # State may be a .pth.tar.
+        return 'an archive' if path.stat().st_size else None
+    if path.suffix.lower() == '.parquet':
+        return _work_in_parquet(path)
     if path.suffix == '.py':
         return 'a program or a config'
     if path.suffix in ('.safetensors', '.onnx'):
@@ -61,6 +68,19 @@ def _labels_in(path: Path) -> str | None:
     if not has_columns(path, dict(confidence=[])):
         return 'labels'
     return 'predictions that have been edited' if written else None
+
+
+def _work_in_parquet(path: Path) -> str | None:
+    import pyarrow.parquet  # It is slow to import.
+
+    if not path.stat().st_size:
+        return None
+    with suppress(OSError, pyarrow.ArrowException), path.open('rb') as file:
+        if b'adaprompt' in (pyarrow.parquet.read_schema(file).metadata or {}):
+            written = Catalog(cached=True).noted(str(path), WRITTEN)
+            is_edited = written and file_digest(path) not in written
+            return 'predictions that have been edited' if is_edited else None
+    return 'a table that no run of ours has written'
 
 
 def _ends(path: Path) -> bytes:

@@ -10,8 +10,10 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from ...images.opening import is_plain_file
 from ...utils.errors import UserError
 from ...utils.files import PathLike, digest, require_writable, write_bytes, write_json
+from ...utils.image_names import absolute
 from ...utils.log import warn
 from ...utils.privacy import Privacy
 from ..inputs.label_studio_exports import COPIES, LOCAL_FILES, read_export
@@ -53,9 +55,9 @@ def write_tasks(path: PathLike, predictions: Predictions, method: str) -> None:
     copies = Path(os.path.abspath(path)).with_name(f'.{Path(path).stem}{COPIES}')
     tasks, copied = [], 0
     for row in predictions.rows():
-        shown = file = os.path.abspath(predictions.paths[row])
+        shown = file = absolute(predictions.paths[row])
         fingerprint = predictions.fingerprints[row]
-        if not is_viewable(file):
+        if not (is_plain_file(file) and is_viewable(file)):
             with Privacy([file]).applied():
                 shown = str(write_copy(predictions.picture(row), copies / fingerprint))
             copied += 1

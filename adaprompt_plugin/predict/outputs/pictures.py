@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from ...images.catalog import Catalog
 from ...images.sources import Source
 from ...utils.files import PathLike, replacing, require_writable
+from ...utils.image_names import file_name
 from ...utils.log import warn
 from ...utils.privacy import allowed_bits
 
@@ -45,7 +46,8 @@ class Gallery:
             pen.text((SCORE_WIDTH, baseline), f'{confidence:.0%}', colour, _font(), anchor='rs')
             pen.text((SCORE_WIDTH + MARGIN, baseline), name, colour, font, anchor='ls')
 
-        stem = Path(source).stem[:STEM_LENGTH] if isinstance(source, str | os.PathLike) else 'image'
+        name = file_name(os.fspath(source)) if isinstance(source, str | os.PathLike) else 'image'
+        stem = Path(name).stem[:STEM_LENGTH]
         with replacing(self.folder / f'{number:06d}_{stem}.png') as file:
             picture.save(file, 'PNG', compress_level=1)
 

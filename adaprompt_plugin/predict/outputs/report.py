@@ -35,6 +35,17 @@ def make_report(
             for label, name in enumerate(classes)
         ],
     )
+    answers = np.where(taught.checked, taught.labels[: len(done)], predictions.taught)
+    if clips := predictions.clips(answers):
+        report['clips'] = [
+            dict(
+                path=clip,
+                label=None if label is None else classes[label],
+                share=share,
+                frames=frames,
+            )
+            for clip, (label, share, frames) in clips.items()
+        ]
     if taught.to_teach:
         report['taught'] = len(taught.to_teach)
     if taught.new_classes:

@@ -29,6 +29,8 @@ def summarise(report: Report) -> str:
         f'Adapting changed {report["changed"]:,} of {images:,} predictions '
         f'({report["changed"] / images:.1%}).',
     ]
+    if clips := report.get('clips'):
+        parts.append(_clips(clips))
     if templates := report.get('templates'):
         best = [f'{weight:.0%} "{text}"' for text, weight in list(templates.items())[:3]]
         parts.append(f'The templates that won: {", ".join(best)}')
@@ -53,6 +55,11 @@ def summarise(report: Report) -> str:
         classes = [entry['label'] for entry in report['predicted']]
         parts += [_accuracies(scores), _confusion(scores, classes), _verdict(scores)]
     return '\n\n'.join(parts)
+
+
+def _clips(clips: list[dict[str, Any]]) -> str:
+    rows = [(c['path'], c['label'] or '-', c['frames'], f'{c["share"]:.0%}') for c in clips]
+    return _table('Videos', rows, ['video', 'label', 'frames', 'with that label'])
 
 
 def _tower(tower: dict[str, Any]) -> str:

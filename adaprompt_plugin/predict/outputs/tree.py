@@ -1,9 +1,11 @@
 """A folder for each class, with links to its images or copies of them.
 
 A rerun brings the tree up to date in place. It removes a copy only after it has read the same
-bytes somewhere else, since the tree may hold the last copy of a picture.
+bytes somewhere else, since the tree may hold the last copy of a picture. No link can lead to a
+member, a frame or a URL, so those are always copied.
 """
 
+import hashlib
 import os
 import re
 import shutil
@@ -16,9 +18,14 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from more_itertools import unique_justseen
+
+from ...images.opening import is_plain_file, read_bytes
+from ...images.sources import clip_of
 from ...utils.drafts import clear_drafts, locked
 from ...utils.errors import UserError
-from ...utils.files import PathLike, file_digest, replacing, require_writable
+from ...utils.files import PathLike, file_digest, replacing, require_writable, write_bytes
+from ...utils.image_names import file_name, local_file, real
 from ...utils.privacy import allowed_bits
 from ..predictions import Predictions
 from .manifest import MANIFEST, Entry, own_files, write_manifest
@@ -30,7 +37,8 @@ LONGEST_STEM = 200  # In bytes, with room for a number and an extension.
 
 def check_tree(folder: PathLike, inputs: Iterable[str], outputs: Iterable[Any]) -> None:
     root = Path(folder).resolve()
-    for path in map(str, chain(inputs, filter(None, outputs))):
+    local = filter(None, unique_justseen(map(local_file, inputs)))
+    for path in map(str, chain(local, filter(None, outputs))):
         places = Path(path).resolve(), Path(path).parent.resolve()
         if root.is_relative_to(places[0]) or any(p.is_relative_to(root) for p in places):
             raise UserError(f'--sort-into and {path} overlap. Choose a folder apart.')
@@ -72,7 +80,7 @@ class Tree:
                 moves.append((row, old, name))
             else:
                 name = old
-            linked = self.files[old].link if old else not copy
+            linked = self.files[old].link if old else not copy and is_plain_file(entry.original)
             planned[name] = entry._replace(link=linked)
         # Whenever a run is killed from here on, the next one knows every file as ours.
         write_manifest(self.root, self.files | planned)
@@ -101,9 +109,12 @@ class Tree:
         for row in predictions.rows():
             path = predictions.paths[row]
             place = REJECTED if predictions.rejected[row] else folders[predictions.labels[row, 0]]
-            stem, suffix = os.path.splitext(Path(path).name)
-            entry = Entry(predictions.fingerprints[row], os.path.realpath(path))
-            wanted[row] = f'{place}/{_fit(stem)}{suffix}', entry
+            stem, suffix = os.path.splitext(file_name(path))
+            content = predictions.fingerprints[row]
+            if clip_of(path):  # A frame's fingerprint is not that of its copy.
+                content = hashlib.sha256(predictions.catalog.read_bytes(path)).hexdigest()
+            suffix = suffix[1:] and f'.{_fit(suffix[1:12])}'  # A URL may end in anything.
+            wanted[row] = f'{place}/{_fit(stem)}{suffix}', Entry(content, real(path))
         return wanted
 
     def _reused(self, wanted: dict[int, tuple[str, Entry]], copy: bool) -> dict[int, str]:
@@ -125,7 +136,8 @@ class Tree:
             entry, content = self.files[name], _digest(self.root / name)
             twin = staying.get(content)
             # An original on a card or a share may be wiped by a user who counts on the copy.
-            others = [entry.original] if _device(entry.original) == _device(self.root) else []
+            is_near = _device(local_file(entry.original)) == _device(self.root)
+            others = [entry.original] if is_near else []
             others += [str(self.root / twin)] if twin and not self.files[twin].link else []
             outside = (p for p in others if Path(p).resolve() != self.root / name)
             return bool(content) and content in map(_digest, outside)
@@ -139,6 +151,9 @@ class Tree:
     @staticmethod
     def _copy(predictions: Predictions, row: int, target: Path) -> None:
         source = predictions.paths[row]
+        if not is_plain_file(source):
+            write_bytes(target, predictions.catalog.read_bytes(source))
+            return
         with replacing(target) as file, open(source, 'rb') as original:
             shutil.copyfileobj(original, file)
             if predictions.catalog.has_changed(source):
@@ -153,17 +168,21 @@ def _close_like(copy: Path, original: str) -> None:
     """Take from a copy the permissions that its original lacks."""
     with suppress(OSError):
         facts = copy.stat()
-        allowed = os.stat(original).st_mode & allowed_bits(copy.parent, facts.st_gid)
+        allowed = os.stat(local_file(original) or '').st_mode & allowed_bits(
+            copy.parent, facts.st_gid
+        )
         if (mode := facts.st_mode & (allowed | stat.S_IRUSR)) != stat.S_IMODE(facts.st_mode):
             copy.chmod(mode)
 
 
-def _device(path: PathLike) -> int | None:
-    return os.stat(path).st_dev if os.path.exists(path) else None
+def _device(path: PathLike | None) -> int | None:
+    return os.stat(path).st_dev if path and os.path.exists(path) else None
 
 
 def _digest(path: PathLike) -> str:
     try:
+        if not is_plain_file(name := os.fspath(path)):
+            return hashlib.sha256(read_bytes(name)).hexdigest()
         return file_digest(path) if os.path.isfile(path) else ''
     except OSError:
         return ''

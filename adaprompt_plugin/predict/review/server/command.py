@@ -46,6 +46,7 @@ class ReviewJob:
     """The command's flags. `model_options` are keyword arguments of `specify_model`."""
 
     images: Sequence[str]
+    fps: float | None
     classes: Sequence[str] | None
     classes_file: str | None
     project: str | None
@@ -62,7 +63,8 @@ def run_review(job: ReviewJob) -> None:
     check_target(job.target)
     if job.workers is not None:
         require_count('--workers', job.workers, least=0)
-    paths, project = Inputs(job.images).paths, _project(job)
+    inputs = Inputs(job.images, job.fps, tell)
+    paths, project = inputs.paths, _project(job, inputs.given)
     with _listening(job.port) as listener, Privacy(paths).applied():
         review = _open_review(job, paths, project)
         with review, Refits(review) as refits:
@@ -76,8 +78,8 @@ def run_review(job: ReviewJob) -> None:
     show(f'The answers are in {project}. The same command goes on from here.')
 
 
-def _project(job: ReviewJob) -> Path:
-    folders = [Path(source).resolve() for source in job.images if os.path.isdir(source)]
+def _project(job: ReviewJob, given: Sequence[str]) -> Path:
+    folders = [Path(source).resolve() for source in given if os.path.isdir(source)]
     project = Path(job.project or f'{folders[0].name if folders else "images"}.review')
     if not job.project and folders and Path.cwd().is_relative_to(folders[0]):
         project = folders[0].parent / project
