@@ -1,6 +1,6 @@
 """Every command and example of the README and docs, with stand-ins for the weights and data.
 
-test_cluster_page.py and test_extending.py run their own pages.
+test_cluster_page.py, test_extending.py and test_sharing.py run their own pages.
 """
 
 import importlib.util
@@ -31,7 +31,7 @@ def name_of(page):
 RUN_HERE = [
     page
     for page in PAGES
-    if not name_of(page).startswith(('experiments/cluster', 'extending/'))
+    if not name_of(page).startswith(('experiments/cluster', 'extending/', 'label/large'))
     and BLOCK.search(page.read_text('utf-8'))
 ]
 

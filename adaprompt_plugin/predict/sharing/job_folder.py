@@ -4,7 +4,7 @@ import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from ...cluster.slurm import check_log_folder, in_queue
 from ...utils.errors import UserError
@@ -35,9 +35,9 @@ class JobFolder:
         self.path.mkdir(0o700)
         self.write('jobs', [])
 
-    @property
-    def summary(self) -> Path:
-        return self.path / 'summary.txt'
+    def open_summary(self, mode: str) -> IO[str]:
+        """What the fit would print to a terminal."""
+        return open(self.path / 'summary.txt', mode, encoding='utf-8', errors='backslashreplace')
 
     def write(self, name: str, value: Any) -> None:
         write_json(self.path / f'{name}.json', value)

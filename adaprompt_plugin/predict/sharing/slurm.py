@@ -47,6 +47,12 @@ def predict_on_slurm(job: Job, request: slurm.ArrayRequest, wait: bool) -> int:
     # This node need not have the tasks' hardware.
     here = dict(job.model_options, device='cpu', amp=False, gpu_decode=False)
     checked = check_job(replace(job, model_options=here))
+    if checked.inputs.has_credentials:  # They would lie in the jobs' files.
+        raise UserError(
+            'Slurm tasks do not get the credentials in a URL. Give them through the environment '
+            "or fsspec's config."
+        )
+    job = replace(job, images=checked.inputs.given)
     # Building the model also downloads its weights, which a compute node may be unable to do.
     require_cacheable(checked.spec.build_encoder(), '--slurm')
 
@@ -105,7 +111,8 @@ def _outcome(folder: JobFolder, notes: Notes) -> int:
         raise UserError(f'The fit did not finish. Its log is in {folder.path}. {WAY_ON}')
     if 'error' in outcome:
         raise UserError(outcome['error'])
-    show(folder.summary.read_text('utf-8').rstrip())
+    with folder.open_summary('r') as summary:
+        show(summary.read().rstrip())
     return outcome['unreadable']
 
 
@@ -122,6 +129,9 @@ def _in(place: str, step: Callable[[JobFolder, Any], None], folder: JobFolder, p
     except (UserError, OSError) as error:
         tell(f'error: {error}')
         folder.write('outcome' if fits else 'task', dict(error=str(error)))
+        if fits:  # With --no-wait, this is where the user looks.
+            with folder.open_summary('a') as summary:
+                summary.write(f'error: {error}\n')
         sys.exit(1)
 
 
@@ -139,10 +149,7 @@ def _encode(folder: JobFolder, share: Share) -> None:
 def _fit(folder: JobFolder, fit: Fit) -> None:
     job, notes = fit.job, fit.notes
     notes.require_shared()
-    with (
-        folder.summary.open('w', encoding='utf-8', errors='backslashreplace') as summary,
-        redirect_stdout(summary),
-    ):
+    with folder.open_summary('w') as summary, redirect_stdout(summary):
         encoded = notes.encoded()
         _check_tasks(fit.tasks - len(encoded), fit.tasks, folder)
         plan = make_plan(job, tell, check_job(job, fit.inputs))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ...cluster.ranks import Ranks, start_process_group
 from ...methods import Method
 from ...utils.errors import UserError
+from ..inputs.paths import Inputs
 from ..job import Job, Plan, check_job, make_plan
 from ..run import run_plan
 from ..terminal import show, tell
@@ -22,7 +23,7 @@ def predict_on_ranks(job: Job) -> int:
     ranks, notes = Ranks(WAY_ON), Notes()  # All ranks use the notes of rank 0.
     try:
         if ranks.rank:
-            _help(ranks)
+            _help(job, ranks)
             return 0
         plan, model = _lead(job, ranks, notes)
     finally:
@@ -39,8 +40,12 @@ def _lead(job: Job, ranks: Ranks, notes: Notes) -> tuple[Plan, Method]:
     if ':' in (job.model_options['device'] or ''):
         raise UserError('Each rank takes a GPU of its own. Choose them with CUDA_VISIBLE_DEVICES.')
     checked = check_job(job)
+    if checked.inputs.has_credentials and '-' in job.images:
+        raise UserError('Only one rank can read standard input. List these URLs in a .txt file.')
     notes.start()
-    share = ranks.share(share_out(job, checked, ranks.size, notes))[0]
+    shares = share_out(job, checked, ranks.size, notes)
+    ranks.share((shares, checked.inputs.has_credentials))
+    share = shares[0]
     require_cacheable(model := checked.spec.build_encoder(), 'torchrun')
     ranks.wait()
     started = time.perf_counter()
@@ -54,9 +59,12 @@ def _lead(job: Job, ranks: Ranks, notes: Notes) -> tuple[Plan, Method]:
     return plan, model
 
 
-def _help(ranks: Ranks) -> None:
+def _help(job: Job, ranks: Ranks) -> None:
     """The waits match those of `_lead`."""
-    share = ranks.share(None)[ranks.rank]
+    shares, has_credentials = ranks.share(None)
+    if has_credentials:  # They are never sent. A process learns them as it lists the inputs.
+        Inputs(job.images, job.fps, _keep_quiet)
+    share = shares[ranks.rank]
     model = (spec := share.specify()).build_encoder()
     ranks.wait()
     catalog = share.survey(_keep_quiet)

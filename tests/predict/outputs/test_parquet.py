@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from containers import counting_frames, write_video
 from photos import CLASSES, read_rows, write_photos
 
 
@@ -37,3 +38,11 @@ def test_it_holds_what_the_csv_holds(predict):
         f.name for f in schema if f.type != 'string'
     }
     assert file.read()['label'].null_count == 1
+
+
+def test_a_column_keeps_its_type_where_the_first_rows_are_empty(predict):
+    write_video('clip.mp4', counting_frames(20))
+    for name in ('out.csv', 'out.parquet'):
+        assert predict('clip.mp4', '--fps', 1, '--out', name).status == 0
+    assert pq.read_table('out.parquet')['time'].to_pylist() == [None] * 40 + [0.0, 1.0]
+    assert [row['time'] for row in read_rows('out.csv')] == [''] * 40 + ['0.0', '1.0']

@@ -6,17 +6,18 @@ import shlex
 import shutil
 import stat
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import submitit
+from containers import counting_frames, members_of, serving, write_tar, write_video
 from photos import CLASSES, confidences, read_rows, write_photos
 from PIL import Image
 from processes import free_port, succeeded
 from small import REPOSITORY
 from watched_tasks import BATCH, CONFIG, encoded, interrupt_one
+from werkzeug import Response
 
 pytest_plugins = ['processes', 'local_slurm']
 
@@ -167,7 +168,8 @@ def test_a_second_submission_encodes_only_what_is_left(submit, queue, cache, ass
     assert submit().status == 0
     interrupt_one('SIGTERM')
     assert 'The work is saved' in queue.run(1, 0).err
-    assert '2 of 2 tasks did not finish' in queue.run(2).err and not Path('out.csv').exists()
+    assert queue.run(2).status == 1 and not Path('out.csv').exists()
+    assert '2 of 2 tasks did not finish' in Path('out.csv.slurm/summary.txt').read_text()
 
     assert submit().status == 0
     queue.finish((3, 0), (3, 1), (4,))
@@ -193,16 +195,22 @@ def test_a_node_with_another_cache_or_encoder_encodes_nothing(submit, queue, fla
 
 
 @pytest.mark.slow
-def test_a_task_gets_whole_shards(adaprompt, flags, queue):
-    paths = write_photos('more', 80)
-    for name, members in (('a.tar', paths[:41]), ('b.tar', paths[41:])):
-        with tarfile.open(name, 'w') as shard:
-            for member in members:
-                shard.add(member)
-    command = ['predict', 'a.tar', 'b.tar', '--classes', *CLASSES, '--out', 'out.csv', *flags]
-    assert adaprompt(*command, '--slurm', '--no-wait', '--array-limit', 2).status == 0
+def test_a_task_gets_a_whole_shard_or_clip(adaprompt, flags, queue):
+    write_tar('a.tar', members_of(write_photos('more', 41), 'more'))
+    write_video('b.mp4', counting_frames(39))
+    command = ['predict', 'a.tar', 'b.mp4', '--fps', 10, '--classes', *CLASSES, *flags]
+    sharing = ['--slurm', '--no-wait', '--array-limit', 2]
+    assert adaprompt(*command, '--out', 'out.csv', *sharing).status == 0
     queue.finish((1, 0), (1, 1), (2,))
     assert counts() == [39, 41] and len(read_rows('out.csv')) == 80
+
+
+def test_a_password_reaches_no_file_of_the_jobs(adaprompt, flags, queue):
+    picture = Response(Path('photos/bear/000.png').read_bytes(), mimetype='image/png')
+    with serving(picture) as (address, _):
+        command = ['predict', f'http://me:secret@{address}/a.png', '--classes', *CLASSES, *flags]
+        refusal = adaprompt(*command, '--out', 'out.csv', '--slurm').refusal
+    assert 'credentials' in refusal and not Path('out.csv.slurm').exists()
 
 
 @pytest.mark.parametrize(
