@@ -81,7 +81,7 @@ class GpuDecoder:
     key = ('nvJPEG', torchvision.__version__, REVISION)
 
     def __init__(self, fit: Any, device: torch.device) -> None:
-        steps = getattr(fit, 'transforms', ())
+        steps: Sequence[Any] = getattr(fit, 'transforms', ())
         names = [type(step).__name__ for step in steps]
         if not names or names[0] not in RESIZES or set(names[1:]) - {*CROPS, 'MaybeConvertMode'}:
             raise UserError('This backbone resizes in a way of its own. Leave out --gpu-decode.')

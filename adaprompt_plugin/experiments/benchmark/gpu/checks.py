@@ -169,7 +169,8 @@ def decoded_pixels() -> str:
 
 def loaded_pixels(backbone: Backbone, paths: list[str], gpu_decode: bool) -> dict[str, Tensor]:
     """The pixels of each readable file, as the loader gives them to the image tower."""
-    backbone.gpu_decode, pixels = gpu_decode, {}
+    backbone.gpu_decode = gpu_decode
+    pixels: dict[str, Tensor] = {}
     loader = load_images(ZeroShot(backbone), paths, np.arange(len(paths)), 8, 0, Catalog())
     loader.prepare, loader.on_unreadable = Tensor.float, lambda error: None
     for batch in loader:
