@@ -19,6 +19,8 @@ from small import REPOSITORY
 from watched_tasks import BATCH, CONFIG, encoded, interrupt_one
 from werkzeug import Response
 
+from adaprompt_plugin.experiments.benchmark.sharing import ENCODING
+
 pytest_plugins = ['processes', 'local_slurm']
 
 IMAGES = 64
@@ -81,7 +83,7 @@ def test_two_ranks_of_torchrun(start, flags, assert_as_one_process):
     torchrun = [sys.executable, '-m', 'torch.distributed.run', '--local-addr=127.0.0.1']
     out = succeeded(start.program(*torchrun, *words, *flags)).out
     assert out.count('Loading the model') == out.count('Saved out.csv') == 1
-    assert counts() == [IMAGES // 2 + 1] * 2
+    assert counts() == [IMAGES // 2 + 1] * 2 and ENCODING.search(out)
     assert_as_one_process()
 
 
