@@ -3,12 +3,12 @@
 import argparse
 
 PARTS = ['classes', 'amp', 'stored', 'length', 'workers']
-FURTHER_PARTS = ['fast', 'photos', 'review']
+FURTHER_PARTS = ['fast', 'photos', 'review', 'fit', 'shards', 'sharing', 'gpu']
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    only = 'only these parts (default: all but fast, photos and review)'
+    only = f'only these parts (default: {" ".join(PARTS)})'
     add('--only', nargs='+', choices=PARTS + FURTHER_PARTS, default=PARTS, help=only)
     add('--backbone', default='ViT-B-16-quickgelu', help='an open_clip model')
     add('--pretrained', help='its weights, such as openai or webli (default: random ones)')
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--rounds', type=int, default=5)
     add('--batches', type=int, help='batches in each round (default: 1 on a CPU, 50 on a GPU)')
     add('--photos', type=int, default=512, metavar='COUNT', help='JPEGs in the part photos')
-    add('--reviewed', type=int, default=100_000, metavar='COUNT', help='images in the part review')
+    add('--images', type=int, default=100_000, metavar='COUNT', help='in the parts review and fit')
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     batches = (50 if torch.cuda.is_available() else 1) if args.batches is None else args.batches
     backbone = dict(type='OpenCLIP', name=args.backbone, pretrained=args.pretrained)
     suite = Suite(
-        backbone, args.methods, args.classes, args.rounds, batches, args.photos, args.reviewed
+        backbone, args.methods, args.classes, args.rounds, batches, args.photos, args.images
     )
     print(
         f'{args.backbone} on {hardware(torch.device(get_device()))}, batch 64. '

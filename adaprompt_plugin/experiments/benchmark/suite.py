@@ -14,7 +14,8 @@ import torch
 from ...config.checks import check_config
 from ...evaluation.table import text_table
 from ...utils.errors import require_count
-from . import peers, reviewing, timing
+from . import fitting, peers, reviewing, shards, sharing, timing
+from .gpu import throughput
 from .photos import time_commands
 from .timing import Chunks, Stopwatch, in_new_process, spread
 from .workload import BATCH, Workload, names_of
@@ -30,13 +31,13 @@ class Suite:
     rounds: int
     batches: int  # In each round.
     photo_count: int
-    reviewed_count: int
+    image_count: int  # In the parts `review` and `fit`.
 
     def __post_init__(self) -> None:
         require_count('--rounds', self.rounds)
         require_count('--batches', self.batches)
         require_count('--photos', self.photo_count)
-        require_count('--reviewed', self.reviewed_count, least=reviewing.CLASSES)
+        require_count('--images', self.image_count, least=reviewing.CLASSES)
         for method, count in product(self.methods, self.class_counts):
             names_of(count)
             check_config(Workload(self.backbone, method, count).config(1, ''))
@@ -66,14 +67,27 @@ class Suite:
         )
 
     def review(self) -> str:
-        times = in_new_process(reviewing.time_review, self.backbone, self.reviewed_count)
+        times = in_new_process(reviewing.time_review, self.backbone, self.image_count)
         return (
-            f'A review of {self.reviewed_count:,} encoded images of {reviewing.CLASSES} classes '
+            f'A review of {self.image_count:,} encoded images of {reviewing.CLASSES} classes '
             f'has its first question after {times.opening:.1f} s, besides loading the model.\n'
             f'Saving an answer and choosing the next question takes '
             f'{spread(1000 * np.array(times.turns), ",.0f")} ms, while fits of '
-            f'{spread(np.array(times.fits), ".1f")} s run in the background.'
+            f'{spread(np.array(times.fits[1:]), ".1f")} s run in the background. '
+            f'The first fit takes {times.fits[0]:.0f} s.'
         )
+
+    def fit(self) -> str:
+        return fitting.report(self.backbone, self.image_count)
+
+    def shards(self) -> str:
+        return shards.report(self.backbone, self.rounds)
+
+    def sharing(self) -> str:
+        return sharing.report(self.backbone, self.rounds)
+
+    def gpu(self) -> str:
+        return throughput.report(self.backbone, self.rounds)
 
     def amp(self) -> str:
         if len(self.chunks) == 1:

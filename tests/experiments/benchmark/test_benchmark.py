@@ -7,7 +7,7 @@ import pytest
 import torch
 from processes import FORKS
 
-from adaprompt_plugin.experiments.benchmark import suite, timing
+from adaprompt_plugin.experiments.benchmark import fitting, suite, timing
 
 RATIO = r'(\d+\.\d+) \((\d+\.\d+) to (\d+\.\d+)\)'
 
@@ -46,13 +46,16 @@ def test_fast_stands_beside_a_peer_and_a_plain_script(adaprompt, tiny_clip, monk
 
 
 @pytest.mark.slow
-def test_a_review_is_timed_on_cached_features(adaprompt, tiny_clip, monkeypatch):
+def test_a_review_and_a_fit_are_timed_on_cached_features(adaprompt, tiny_clip, monkeypatch):
     monkeypatch.setattr(timing, 'PROCESSES', FORKS)
-    outcome = adaprompt('benchmark', '--backbone', tiny_clip, '--only', 'review', '--reviewed', 400)
+    monkeypatch.setattr(fitting, 'SIZES', [(2, 10)])
+    flags = '--only', 'review', 'fit', '--images', 400
+    outcome = adaprompt('benchmark', '--backbone', tiny_clip, *flags)
 
     assert outcome.status == 0, outcome.err
     assert 'A review of 400 encoded images of 100 classes' in outcome.out
     assert re.search(f'fits of {RATIO} s', outcome.out)
+    assert re.search(r'^800 +10 +\d+ +[\d.]+% +\d\.\d\d$', outcome.out, re.MULTILINE)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason='the benchmark would time the GPU')
