@@ -20,8 +20,8 @@ VIDEOS = (
     *('.mpg', '.mpeg', '.ts', '.mts', '.m2ts'),
 )
 URL = re.compile(r'(?:\w+::)*[A-Za-z][\w+.-]+://')
-FRAME = re.compile(r'(.+)#t=(\d{1,9}(?:\.\d+)?)', re.DOTALL)
-ARCHIVE_END = re.compile(r'\.(?:tar|zip)(?=[/\\].)', re.IGNORECASE)
+FRAME = re.compile(r'(.+)#t=(\d{1,15}(?:\.\d+)?)', re.DOTALL)
+ARCHIVE_END = re.compile(r'\.(?:tar|zip)(?=[/\\].)', re.IGNORECASE | re.DOTALL)
 
 
 def is_url(name: str) -> bool:

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from containers import counting_frames, members_of, write_tar, write_video
 from photos import write_photos
 from small import REPOSITORY, write_cifar_c
 from trees import write_imagenet_r, write_tiny_imagenet_c
@@ -66,6 +67,8 @@ def checkout(adaprompt, fitted_clip, monkeypatch):
         write_photos(data / real_set, 32, [f'thing {number}' for number in range(32)])
     photos = write_photos('photos', classes=['cat', 'dog'])
     write_photos('new_photos', 4)
+    write_tar('shards/000.tar', members_of(photos, 'photos'))
+    write_video('clips/cat.mp4', counting_frames(20))
     Path('classes.txt').write_text('cat\ndog\n')
     rows = ''.join(f'{path},{Path(path).parent.name}\n' for path in photos)
     for table in ('labels.csv', 'export.csv'):  # test_label_studio.py reads real exports.

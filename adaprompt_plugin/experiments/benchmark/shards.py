@@ -29,7 +29,7 @@ from .workload import BATCH, names_of
 
 SIZE, QUALITY = (500, 375), 92  # As in ImageNet.
 SHARDS, SHARD, WHOLE_RUN = 16, 64, 2  # The whole run takes only the first shards.
-FORMS = {'loose': '', 'tar': '.tar', 'zip': '.zip'}
+FORMS = {'loose': '', 'tar': '.tar', 'stored zip': '.0.zip', 'deflated zip': '.zip'}
 CLASSES = 10
 
 
@@ -52,7 +52,8 @@ def report(backbone: dict[str, Any], rounds: int) -> str:
     return (
         f"JPEGs of {SIZE[0]} x {SIZE[1]} pixels with two sidecars each, in WebDataset's layout. "
         'Listing and fingerprinting count, and nothing is cached.\n'
-        + text_table(rows, ['', 'images', 'loose files a second', 'speed of tar', 'speed of zip'])
+        "An archive's column is its speed as a share of that of the loose files.\n"
+        + text_table(rows, ['', 'images', 'loose files a second', *[*FORMS][1:]])
     )
 
 
@@ -91,15 +92,17 @@ def _predict(model: Method, sources: list[str]) -> list[int]:
 
 
 def _write_shard(folder: Path, seed: int) -> Path:
-    """Write the same files into a folder, a tar and a zip."""
+    """Write the same files into a folder and into each kind of archive."""
     folder.mkdir()
     with (
         tarfile.open(f'{folder}.tar', 'w') as tar,
+        zipfile.ZipFile(f'{folder}.0.zip', 'w') as stored,
         zipfile.ZipFile(f'{folder}.zip', 'w', zipfile.ZIP_DEFLATED) as zipped,
     ):
         for name, data in _samples(np.random.default_rng(seed)):
             (folder / name).write_bytes(data)
             tar.add(folder / name, name)
+            stored.writestr(name, data)
             zipped.writestr(name, data)
     return folder
 

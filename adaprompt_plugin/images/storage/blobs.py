@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Callable
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 MAX_BYTES = 2**28  # The most that is read into memory at once.
 
@@ -27,7 +27,7 @@ class Blob(NamedTuple):
             raise OSError('it is truncated')
         return data
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> io.BufferedReader:
         return _Buffered(_Cursor(self))
 
 

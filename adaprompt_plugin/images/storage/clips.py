@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,12 @@ def open_video(blob: Blob) -> tuple[Any, Any]:
     return container, stream
 
 
+def packets_of(container: Any, *streams: Any) -> Iterator[Any]:
+    """The packets with data. We stop at PyAV's end marks, which fail if a stream came late."""
+    packets = takewhile(lambda p: p.size or p.dts is not None, container.demux(*streams))
+    return (packet for packet in packets if packet.size)
+
+
 def milliseconds(ticks: Any, stream: Any) -> Any:
     return np.rint(ticks * float(1000 * stream.time_base)).astype(np.int64)
 
@@ -115,7 +122,7 @@ def _build(blob: Blob) -> Index:
             times = np.unique(milliseconds(np.array(shown) - origin, stream))
             keys = milliseconds(keys - origin, stream)
         with blob.open() as file:
-            sha256 = hashlib.file_digest(file, 'sha256').digest()  # type: ignore[arg-type]
+            sha256 = hashlib.file_digest(file, 'sha256').digest()
     except OSError as error:
         return Index(arrays, error.strerror or first_line(error))
     arrays = dict(times=times, keyframes=keys, seeks=seeks, origin=np.array(origin))
@@ -129,9 +136,9 @@ def _scan(container: Any, stream: Any, shown: list[int], keyframes: list[tuple[i
 
     latest, reached, packets, is_cut = None, 0.0, 0, False
     try:
-        for packet in container.demux():
+        for packet in packets_of(container):
             stamp = packet.dts if packet.pts is None else packet.pts
-            if stamp is None or not packet.size:
+            if stamp is None:
                 continue
             reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
             if packet.stream.index != stream.index:

@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 
 from ..colour import from_coded_colours
-from .clips import DECODER_OPTIONS, Clip, milliseconds, open_video
+from .clips import DECODER_OPTIONS, Clip, milliseconds, open_video, packets_of
 
 MOST_DECODERS, MOST_THREADS, MOST_SPOOLED = 4, 8, 2**31
 QUALITY = 95
@@ -57,6 +57,8 @@ def _key(clip: Clip) -> Key:
 class _Decoder:
     def __init__(self, clip: Clip) -> None:
         self.clip = clip
+        self._asked = self._time = -1  # The times of the last request, and of the last frame.
+        self._frame: Any = None
         self._open()
 
     def close(self) -> None:
@@ -84,7 +86,7 @@ class _Decoder:
         codec = self._stream.codec_context
         codec.options = DECODER_OPTIONS
         codec.thread_type, codec.thread_count = 'AUTO', min(MOST_THREADS, torch.get_num_threads())
-        self._start(self._container.demux(self._stream))
+        self._start(packets_of(self._container, self._stream))
 
     def _start(self, packets: Iterator[Any]) -> None:
         self._frames: Any = self._decode(packets)
@@ -99,7 +101,7 @@ class _Decoder:
         for step in (step for step in (0, 1, 4, 16, 64) if step < group):
             with suppress(av.FFmpegError, StopIteration):
                 self._container.seek(int(self.clip.seeks[group - step]), stream=self._stream)
-                packets = self._container.demux(self._stream)
+                packets = packets_of(self._container, self._stream)
                 keyframes = (packet for packet in packets if packet.is_keyframe)
                 while (time := self._time_of(first := next(keyframes))) < self.clip.keyframes[
                     group
@@ -124,7 +126,7 @@ class _Decoder:
 
         with suppress(av.FFmpegError):  # The frames before the damage are still in the decoder.
             for packet in packets:
-                yield from decoded(packet) if packet.size else ()
+                yield from decoded(packet)
         yield from decoded(None)
 
     def _time_of(self, part: Any) -> int:
@@ -176,8 +178,8 @@ class _Player:
             try:
                 data = self._decoded(clip, time)
             except BaseException:  # It was stopped in mid-stream.
-                if decoder := self._decoders.pop(key, None):
-                    decoder.close()
+                if key in self._decoders:
+                    self._decoders.pop(key).close()
                 raise
         if not data:
             raise OSError('its video is damaged there')
