@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,8 +21,9 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from adaprompt_plugin import AdaPromptInferencer
 from adaprompt_plugin.backbones import Backbone, OpenCLIP
-from adaprompt_plugin.backbones.fast.int8 import Int8Linear, cpu_has_int8, quantise
-from adaprompt_plugin.backbones.fast.merging import merge_by_class_token, merge_by_keys
+from adaprompt_plugin.backbones.fast.calibration import calibrate
+from adaprompt_plugin.backbones.fast.int8 import Int8Linear, cpu_has_int8, quantise, smoothing_for
+from adaprompt_plugin.backbones.fast.merging import merge_by_class_token, merge_by_registers
 from adaprompt_plugin.backbones.text.sampled_gradient import draw
 from adaprompt_plugin.datasets.wordnet import class_names
 from adaprompt_plugin.images.decoding import read_image
@@ -121,10 +123,36 @@ def test_an_int8_layer_adds_no_error_for_activations_that_are_zero():
     assert ((layer(x) - exact).norm(dim=-1) <= 0.03 * exact.norm(dim=-1) + 1e-3).all()
 
 
-@pytest.mark.parametrize('merge', [merge_by_class_token, merge_by_keys])
+def test_smoothing_saves_the_small_channels_of_an_int8_layer_from_a_large_one():
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (
+        torch.randn(40, 64, generator=generator),
+        torch.randn(2, 50, 64, generator=generator),
+    )
+    x[..., 0], x[..., 1], weight[:, :2] = 100 * x[..., 0], 500, weight[:, :2] / 100
+    exact, errors = F.linear(x[1:], weight), []
+    for smoothing in None, smoothing_for(weight, x[:1]):
+        layer = Int8Linear(
+            weight, torch.zeros(40), *quantise(weight, smoothing), smoothing=smoothing
+        )
+        errors.append(((ours := layer(x[1:])) - exact).norm() / exact.norm())
+        torch.testing.assert_close(ours[:, 0], exact[:, 0], atol=1e-4, rtol=1e-5)
+    assert errors[0] > 0.3 and errors[1] < 0.03
+
+
+@pytest.mark.parametrize(
+    ('merge', 'whole'),
+    [
+        (merge_by_class_token, 1),
+        *((partial(merge_by_registers, registers=n, norm=torch.clone), n) for n in (0, 3)),
+    ],
+)
 @settings(max_examples=25)
 @given(st.integers(0, 999), st.integers(1, 30), st.integers(2, 30))
-def test_merging_keeps_the_class_token_and_counts_every_patch(merge, seed, different, count):
+def test_merging_keeps_the_special_tokens_and_counts_every_patch(
+    merge, whole, seed, different, count
+):
+    count = max(count, whole + 1)
     generator = torch.Generator().manual_seed(seed)
     kinds = torch.randint(different, (31,), generator=generator)
     x = torch.randn(2, different, 16, generator=generator)[:, kinds]
@@ -135,10 +163,9 @@ def test_merging_keeps_the_class_token_and_counts_every_patch(merge, seed, diffe
 
     assert merged.shape == (2, count, 16) and merged.isfinite().all() and totals.min() >= 1
     assert torch.equal(totals.sum(dim=1), sizes.sum(dim=1))
-    if merge is merge_by_class_token:
-        assert (totals[:, 0] == 1).all()
-        torch.testing.assert_close(merged[:, 0], x[:, 0])
-    if count > different:  # There is room for each kind, so only copies are merged.
+    assert torch.equal(totals[:, :whole], sizes[:, :whole])
+    torch.testing.assert_close(merged[:, :whole], x[:, :whole])
+    if count >= different + whole:  # There is room for each kind, so only copies are merged.
         sums = [(n[..., None] * tokens).sum(dim=1) for n, tokens in ((totals, merged), (sizes, x))]
         torch.testing.assert_close(*sums, atol=1e-4, rtol=1e-4)
 
@@ -211,6 +238,33 @@ def test_attention_pooling_counts_a_merged_token_for_all_its_patches(wide_featur
     images[..., :2, :6] = -1
     merging, whole = (tower(images) for tower in backbone.fast_towers())
     assert (merging - whole).norm() < 0.005 * whole.norm()
+
+
+def test_a_position_that_draws_attention_in_any_image_is_a_register(wide_features):
+    vit = with_timm_vit(wide_features).clip.visual.trunk
+    assert calibrate(vit)['registers'] == []
+    qkv = vit.blocks[1].attn.qkv
+    # In every head, all queries look for the channel that two positions have.
+    vit.pos_embed[0, [7, 90], 0], qkv.bias[:256:64], qkv.weight[256:512:64, 0] = 100, 5, 1
+    assert calibrate(vit)['registers'] == [7, 90]
+
+
+def test_timms_tower_is_calibrated_once_and_again_for_other_weights(wide_features):
+    vit = (backbone := with_timm_vit(wide_features)).clip.visual.trunk
+    del vit.blocks[1:]
+
+    def encoded():
+        return next(backbone.fast_towers())(backbone.normalize(PIXELS[:1]))
+
+    first = encoded()
+    written = {path: path.stat().st_mtime_ns for path in features_dir().glob('*.tower')}
+    assert torch.equal(encoded(), first)
+    assert written and written == {path: path.stat().st_mtime_ns for path in written}
+
+    vit.blocks[0].norm1.bias[0] = 3
+    changed = encoded()
+    shutil.rmtree(features_dir())
+    assert torch.equal(encoded(), changed)
 
 
 def test_amx_runs_timms_vit(on_amx, wide_features):

@@ -14,6 +14,8 @@ TINY = 1e-12
 ROWS = 8
 ROUNDER = 3 * 2**22  # Adding this to a small float32 leaves its rounded value in the lowest byte.
 
+Smoothing = tuple[Tensor, Tensor]  # The centre and the gain of each input channel.
+
 
 def cpu_has_int8() -> bool:
     return torch.backends.mkldnn.is_available() and (
@@ -21,12 +23,25 @@ def cpu_has_int8() -> bool:
     )
 
 
-def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
+def smoothing_for(weight: Tensor, inputs: Tensor) -> Smoothing:
+    """Even out the channels of typical `inputs`, so that a few large ones do not take all the bits.
+
+    The weights take over half of the unevenness, as in Xiao et al., "SmoothQuant" (ICML 2023).
+    """
+    spread, centre = torch.std_mean(inputs.flatten(0, -2), dim=0)
+    # Other images may vary in a channel that these leave constant, so we limit its gain.
+    gain = ((weight.norm(dim=0) + TINY) / (spread + spread.median() / 10 + TINY)).sqrt()
+    # Coarse rounding removes the last digits, which differ between processors.
+    return centre.bfloat16().float(), gain.bfloat16().float()
+
+
+def quantise(weight: Tensor, smoothing: Smoothing | None = None) -> tuple[Tensor, Tensor]:
     """Return the int8 weights, and the quantisation step of each output channel.
 
     Without VNNI, a processor adds the products of two neighbours in 16 bits. So it is their sum
     that must fit a byte.
     """
+    weight = weight / smoothing[1] if smoothing else weight
     pairs = weight[:, ::2] + weight[:, 1::2]
     steps = torch.maximum(weight.abs().amax(dim=1), pairs.abs().amax(dim=1)) / 127 + TINY
     return (weight / steps[:, None]).round_().to(torch.int8), steps
@@ -48,6 +63,7 @@ class Int8Linear:
     scale: float = 1  # This scales the output.
     input_scale: float = 1
     class_token: bool = True  # Whether each row starts with one.
+    smoothing: Smoothing | None = None  # The one that `integers` were made with.
 
     @cached_property
     def _weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -56,8 +72,18 @@ class Int8Linear:
         zeros = torch.zeros(len(steps), dtype=torch.long)
         return torch.ops.onednn.qlinear_prepack(self.integers, None), steps, zeros, sums
 
-    def __call__(self, x: Tensor) -> Tensor:
+    @cached_property
+    def _centred_bias(self) -> Tensor:
+        if not self.smoothing:
+            return self.bias
+        return self.bias + (self.weight.double() @ self.smoothing[0].double()).float()
+
+    def __call__(self, inputs: Tensor) -> Tensor:
         *weights, sums = self._weights
+        x = inputs
+        if self.smoothing:
+            centre, gain = self.smoothing
+            x = torch.addcmul(-centre * gain, inputs, gain)
         top = x.amax(dim=-1, keepdim=True)
         if self.floor is None:
             step = torch.maximum(top, -x.amin(dim=-1, keepdim=True)) / 127 + TINY
@@ -69,9 +95,9 @@ class Int8Linear:
             zeros = (-self.floor / step).ceil_()
             y = _product(_levels(x, step, 0).add_(zeros.byte()), 0, weights)
             y.addcmul_(zeros, sums, value=-1)
-        torch.addcmul(self.scale * self.bias, y, step, out=y)
+        torch.addcmul(self.scale * self._centred_bias, y, step, out=y)
         if self.class_token:
-            y[:, 0] = self.scale * self._in_float(self.input_scale * x[:, 0])
+            y[:, 0] = self.scale * self._in_float(self.input_scale * inputs[:, 0])
         return y
 
     def _in_float(self, x: Tensor) -> Tensor:

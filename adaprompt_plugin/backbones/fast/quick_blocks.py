@@ -14,12 +14,13 @@ from torchvision.transforms import Compose
 from ...utils.errors import first_line
 from ..blocks import QUICK_GELU_SLOPE, Block
 from .amx import Bfloat16Linear, cpu_has_amx
-from .int8 import Int8Linear, cpu_has_int8, quantise
+from .int8 import Int8Linear, Smoothing, cpu_has_int8, quantise
 
 LEAST_GELU, LEAST_SILU = -0.17, -0.2785
 LEAST_WIDTH = 256  # In a narrower tower, converting the numbers takes longer than it saves.
 
 Quantised = dict[str, tuple[Tensor, Tensor]]  # By the name of the layer.
+Smoothings = dict[str, Smoothing]  # Likewise.
 
 
 def quick_types(blocks: Sequence[Any]) -> list[torch.dtype]:
@@ -41,14 +42,23 @@ def mismatch(encode: Callable[[], Tensor], wanted: Tensor, least_cosine: float) 
     return None if cosine >= least_cosine else f'its features differ too much (cosine {cosine:.3f})'
 
 
-def quantise_block(block: Any) -> Quantised:
-    return {name: quantise(weight) for name, (weight, _) in linear_layers(block).items()}
+def quantise_block(block: Any, smoothings: Smoothings) -> Quantised:
+    layers = linear_layers(block).items()
+    return {name: quantise(weight, smoothings.get(name)) for name, (weight, _) in layers}
 
 
-def in_int8(block: Any, quantised: Quantised | None = None, class_token: bool = True) -> Block:
-    quantised = quantised or quantise_block(block)
+def in_int8(
+    block: Any,
+    quantised: Quantised | None = None,
+    smoothings: Smoothings | None = None,
+    class_token: bool = True,
+) -> Block:
+    smoothings = smoothings or {}
+    quantised = quantised or quantise_block(block, smoothings)
     out, c_fc, c_proj, qkv = (
-        Int8Linear(*layer, *quantised[name], class_token=class_token)
+        Int8Linear(
+            *layer, *quantised[name], class_token=class_token, smoothing=smoothings.get(name)
+        )
         for name, layer in linear_layers(block).items()
     )
     activation, c_proj.floor = block.mlp.gelu, LEAST_GELU
