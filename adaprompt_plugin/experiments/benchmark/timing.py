@@ -30,7 +30,7 @@ from .workload import BATCH, Workload, fill_memory
 # The fastest chunk size for bare encoding at each precision.
 Chunks = Mapping[torch.dtype | None, int]
 CHUNK_SIZES = dict(cpu=(2, 4, 8, 16, 32), cuda=(32, 64, 128, 256))
-TURNS = 4  # Each chunk size is timed this many times before the slowest is dropped.
+TURNS = 2  # Each chunk size is timed this many times before the slower half is dropped.
 PROCESSES = multiprocessing.get_context('spawn')
 GPU_LEAD_IN = 32  # Untimed batches, which use up what was read ahead during a pause.
 
@@ -118,7 +118,8 @@ def fastest_chunks(backbone_cfg: Mapping[str, Any]) -> Chunks:
         while len(totals) > 1:  # The sizes take short turns, since a machine's speed wanders.
             for chunk in [*totals] * TURNS:
                 totals[chunk] += time_bare(backbone, dtype, chunk, images)
-            del totals[max(totals, key=totals.__getitem__)]
+            ranked = sorted(totals, key=totals.__getitem__)
+            totals = {chunk: totals[chunk] for chunk in ranked[: math.ceil(len(ranked) / 2)]}
         (fastest[dtype],) = totals
     return fastest
 
