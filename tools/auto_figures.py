@@ -4,7 +4,6 @@
 import argparse
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +25,6 @@ from adaprompt_plugin.methods.core.harm import doubt
 from adaprompt_plugin.predict import outliers
 from adaprompt_plugin.registry import MODELS
 from adaprompt_plugin.stages import Pool, Restraint
-from adaprompt_plugin.utils.devices import peak_memory
 from adaprompt_plugin.utils.files import replacing, write_bytes
 
 BACKBONES = dict(
@@ -319,19 +317,6 @@ def fast(bench: Bench) -> Iterator[Record]:
         yield dict(set=name, shape='Small', gain=gain)
 
 
-def scale(bench: Bench) -> Iterator[Record]:
-    """100,000 images, made from Caltech101's features and noise."""
-    features, _, classes = bench.images('caltech101')
-    features = F.normalize(features).repeat(67, 1)[:100_000]
-    features += 0.02 * torch.randn(features.shape, generator=torch.Generator().manual_seed(0))
-    model, started = bench.model('auto', classes), time.process_time()
-    model.fit(features)
-    fitted = time.process_time()
-    bench.backbone(torch.zeros(100, 3, 224, 224, dtype=torch.uint8))
-    encoding, memory = 1000 * (time.process_time() - fitted), peak_memory(torch.device('cpu'))
-    yield dict(percent_of_encoding=100 * (fitted - started) / encoding, gib=memory / 2**30)
-
-
 def auroc(scores: np.ndarray, high: np.ndarray) -> float:
     if high.all() or not high.any():
         return np.nan
@@ -392,7 +377,6 @@ TABLES = {
     **{table: show_gains for table in (main, stream, later, rivals, ablation, fast)},
     **{table: show_by_set for table in (teaching, added_classes, confidence, rejecting)},
     settings: show_held_out,
-    scale: show,
 }
 
 if __name__ == '__main__':
