@@ -22,7 +22,7 @@ from .inputs.classes import check_names, class_numbers, read_classes
 from .inputs.label_rows import LabelRow
 from .inputs.label_tables import read_label_rows
 from .inputs.matching import Matcher, labels_nothing
-from .inputs.paths import Inputs
+from .inputs.paths import Inputs, require_local
 from .inputs.taught import Taught, taught_by
 from .inputs.true_labels import UNLABELLED, Labels, class_reader, labels_of, new_classes
 from .model_spec import ModelSpec, require_teachable, specify_model
@@ -130,6 +130,7 @@ def check_job(job: Job, inputs: Inputs | None = None) -> Checked:
         raise UserError(f'{flag} goes with --export FILE.onnx. Give both, or neither.')
     read = [('--classes-file', job.classes_file), ('--labels', job.labels), ('--teach', job.teach)]
     read += [('--method', job.method), ('--load-state', job.load_state)]
+    require_local([*job.outputs.items(), *read])
     refuse_overwriting(
         job.outputs, [*read, *(('IMAGES', p) for p in job.images if os.path.isfile(p))]
     )

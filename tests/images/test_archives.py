@@ -152,7 +152,8 @@ def test_a_folder_gives_its_archives_only_if_it_has_no_images():
     write_tar('p/shards.tar/a.tar', THREE[:1])
     assert contents('p') == {'p/shards.tar/a.tar/0.jpg': THREE[0][1]}
     Path('p/photo.jpg').touch()
-    assert (inputs := Inputs(['p'])).paths == ['p/photo.jpg'] and inputs.passed_over == {'.tar': 1}
+    told = []
+    assert Inputs(['p'], tell=told.append).paths == ['p/photo.jpg'] and 'not read: 1' in told[0]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 import fsspec
 import numpy as np
+import pandas
 import pytest
 from containers import members_of, serving, write_tar, write_video, write_zip
 from moto.moto_server.werkzeug_app import create_backend_app
@@ -135,6 +136,18 @@ def test_a_missing_backend_gets_one_line(predict, monkeypatch):
     monkeypatch.setitem(sys.modules, 'gcsfs', None)
     assert predict('gs://pets/a.tar', *NAMED, status=1).refusal.endswith('pip install gcsfs')
     assert 'knows no s4://' in predict('s4://pets/a.tar', *NAMED, status=1).refusal
+
+
+def test_what_a_run_cannot_do_is_refused_before_it_starts(adaprompt, photos, monkeypatch):
+    def refusal(*flags):
+        return adaprompt('predict', 'shards', *NAMED, *flags).refusal
+
+    pandas.DataFrame(dict(path=photos, label='fox')).to_parquet('own.parquet')
+    assert 'would overwrite' in refusal('--out', 'own.parquet')
+    assert 'Save it as .csv' in refusal('--out', 'out.csv', '--labels', 'own.parquet')
+    assert 'Give --out a path on this machine' in refusal('--out', 'memory://pets/out.csv')
+    monkeypatch.setattr('adaprompt_plugin.predict.job.MOST_LABELS', 50)
+    assert 'lower --top-k to 2' in refusal('--out', 'out.csv', '--top-k', 3)
 
 
 def test_credentials_reach_the_server_and_nothing_else(predict, web, photos, cache):

@@ -193,8 +193,9 @@ class _Player:
 
     def _decoded(self, clip: Clip, time: int) -> bytes | None:
         key, group = _key(clip), clip.group(time)
-        starts_again = key not in self._decoders or self._decoders[key].has_passed(time)
-        decoder = self._decoders[key] = self._decoders.pop(key, None) or _Decoder(clip)
+        is_open = key in self._decoders
+        decoder = self._decoders[key] = self._decoders.pop(key) if is_open else _Decoder(clip)
+        starts_again = not is_open or decoder.has_passed(time)
         if len(self._decoders) > MOST_DECODERS:
             self._decoders.pop(next(iter(self._decoders))).close()
         visited = self._visited.setdefault(key, set())

@@ -61,6 +61,7 @@ class Inputs:
         self._walker, self._fps = FolderWalker(containers=True), fps
         self.subfolders, self.passed_over = self._walker.subfolders, self._walker.skipped
         self._found: dict[str, Found] = {}  # By absolute path. Containers are not opened yet.
+        self._left_closed = 0
         forget_warnings()  # Those that were given for other images.
         look_again()
         self.given = given = [name for source in sources for name in names_for(os.fspath(source))]
@@ -76,6 +77,11 @@ class Inputs:
         if not self.paths:
             others = f', only other files ({abridge(self.passed_over)})' if self.passed_over else ''
             raise UserError(f'There are no images in {abridge(given)}{others}.')
+        if self._left_closed:
+            tell(
+                f'Archives and videos among the images that are not read: {self._left_closed:,}. '
+                'To read them, name them, or give --fps for the videos.'
+            )
 
     def _add_given(self, source: str) -> None:
         if is_url(source):
@@ -182,6 +188,7 @@ class Inputs:
         for path in paths:
             if is_archive(path) or (is_video(path) and self._fps is None):
                 self._walker.skip(path)
+                self._left_closed += 1
             else:
                 chosen.append(path)
         return chosen
@@ -243,6 +250,13 @@ def check_fps(fps: object) -> None:
     is_number = isinstance(fps, int | float) and not isinstance(fps, bool)
     if fps is not None and not (is_number and 0 < fps < math.inf):  # type: ignore[operator]
         raise UserError(f'--fps is a number of frames a second above 0, such as 2, not {fps!r}.')
+
+
+def require_local(paths: Iterable[tuple[str, Any]]) -> None:
+    """Each path is paired with its flag. A URL would be taken for a folder named like `s3:`."""
+    for flag, path in paths:
+        if isinstance(path, str) and is_url(path):
+            raise UserError(f'Only images may lie at a URL. Give {flag} a path on this machine.')
 
 
 def listed(items: Sequence[Any], fps: float | None) -> list[Any]:

@@ -25,7 +25,7 @@ from ....utils.privacy import Privacy, allowed_bits
 from ....utils.signals import SIGNALS, StopRequest
 from ...folder import Folder
 from ...inputs.classes import check_names, read_classes
-from ...inputs.paths import Inputs
+from ...inputs.paths import Inputs, require_local
 from ...model_spec import require_teachable, specify_model
 from ...terminal import show, tell
 from ..loop import ReviewLoop, check_target
@@ -63,6 +63,7 @@ def run_review(job: ReviewJob) -> None:
     check_target(job.target)
     if job.workers is not None:
         require_count('--workers', job.workers, least=0)
+    require_local([('--project', job.project), ('--classes-file', job.classes_file)])
     inputs = Inputs(job.images, job.fps, tell)
     paths, project = inputs.paths, _project(job, inputs.given)
     with _listening(job.port) as listener, Privacy(paths).applied():
