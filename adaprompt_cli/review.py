@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--target', type=float, metavar='P', help='go on until P percent of the labels are right')
     add('--port', type=int, default=0, metavar='N', help='on 127.0.0.1 (default: any free one)')
     add('--no-browser', action='store_true', help='only print the address')
+    add('--load-state', metavar='FILE', help='start from this state, as predict saves it')
     add_method_options(parser.add_argument_group('adapting'))
     add_model_options(parser)
 

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from mmpretrain.structures import DataSample
+from torch import Tensor
 
 from ..images.sources import Source
+from ..methods.core.model import with_predictions
 from ..streams.reader import Unreadable
 
 
@@ -17,9 +19,9 @@ class SampleResults:
         self.samples: dict[int, DataSample] = {}  # By row, of the images that could be read.
         self._errors: dict[int, str] = {}
 
-    def record(self, rows: np.ndarray, samples: Sequence[DataSample]) -> None:
-        for row, sample in zip(rows.tolist(), samples, strict=True):
-            self.samples.setdefault(row, self._blank(row)).update(sample)
+    def record(self, rows: np.ndarray, scores: Tensor, zero_shot: Tensor) -> None:
+        samples = [self.samples.setdefault(row, self._blank(row)) for row in rows.tolist()]
+        with_predictions(samples, scores, zero_shot)
 
     def overrule(self, row: int, label: int) -> None:
         certain = F.one_hot(torch.tensor(label), self.classes).float()

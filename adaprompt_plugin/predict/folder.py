@@ -7,13 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from mmpretrain.structures import DataSample
 from torch import Tensor
 
 from ..images.catalog import Catalog
 from ..images.sources import Source
 from ..methods import Method
-from ..methods.core.model import with_predictions
 from ..methods.core.suggesting import suggest
 from ..methods.core.teaching import Teacher
 from ..streams.driver import drive
@@ -27,7 +25,8 @@ from .spool import Spool
 class Results(Protocol):
     """Receives the predictions. A row is an image's position among the folder's images."""
 
-    def record(self, rows: np.ndarray, samples: Sequence[DataSample]) -> None: ...
+    def record(self, rows: np.ndarray, scores: Tensor, zero_shot: Tensor) -> None:
+        """`scores` are the probabilities, and `zero_shot` has the labels before adapting."""
 
     def overrule(self, row: int, label: int) -> None:
         """The user has taught this image its label."""
@@ -98,8 +97,8 @@ class Folder:
                 record(batch.rows, model.predict(inputs).softmax(dim=-1).cpu())
 
         def record(rows: np.ndarray, scores: Tensor) -> None:
-            samples = with_predictions([DataSample() for _ in rows], scores, before[rows])
-            self._record(results, rows, samples, lambda: self._spool.read(rows))
+            results.record(rows, scores, before[rows])
+            self._overrule(results, rows, lambda: self._spool.read(rows))
 
         self._keep_range()
         fit = model.folder_fit(max(1, self.batch_size // model.views), self.seed)
@@ -170,16 +169,12 @@ class Folder:
 
     def _predict(self, batch: Batch, results: Results, adapt: bool) -> None:
         samples = self.model.test_step(batch, adapt)
-        self._record(results, batch.rows, samples, lambda: batch[self.loader.prepared])
+        scores = torch.stack([sample.pred_score for sample in samples])
+        before = torch.cat([sample.pred_label_before for sample in samples])
+        results.record(batch.rows, scores, before)
+        self._overrule(results, batch.rows, lambda: batch[self.loader.prepared])
 
-    def _record(
-        self,
-        results: Results,
-        rows: np.ndarray,
-        samples: Sequence[DataSample],
-        inputs: Callable[[], Tensor],
-    ) -> None:
-        results.record(rows, samples)
+    def _overrule(self, results: Results, rows: np.ndarray, inputs: Callable[[], Tensor]) -> None:
         if (teacher := Teacher(self.model)).has_taught:
             labels = teacher.labels_of(inputs(), self._fingerprints(rows)).numpy()
             for row, label in zip(rows[labels >= 0], labels[labels >= 0], strict=True):

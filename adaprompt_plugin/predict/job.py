@@ -11,14 +11,13 @@ from more_itertools import unique_justseen
 
 from ..classes.phrases import Classes, described, phrases_of
 from ..images.catalog import Catalog
-from ..methods.core.state import read_state
 from ..ops.familiarity import FEWEST_EXAMPLES
 from ..utils.errors import UserError, require_count
 from ..utils.files import refuse_overwriting, require_writable
 from ..utils.image_names import is_url, local_file
 from ..utils.privacy import Privacy
 from .inputs.class_folders import classes_from_folders, labels_from_folders
-from .inputs.classes import check_names, class_numbers, read_classes
+from .inputs.classes import class_numbers, named_classes
 from .inputs.label_rows import LabelRow
 from .inputs.label_tables import read_label_rows
 from .inputs.matching import Matcher, labels_nothing
@@ -182,13 +181,8 @@ def make_plan(job: Job, tell: Callable[[str], None], checked: Checked | None = N
 
 
 def _classes(job: Job, inputs: Inputs) -> Classes:
-    if job.classes:
-        check_names(job.classes)
-        return job.classes
-    if job.classes_file:
-        return read_classes(job.classes_file)
-    if job.load_state:
-        return read_state(job.load_state)['classes']
+    if classes := named_classes(job.classes, job.classes_file, job.load_state):
+        return classes
     if job.class_folders:
         return classes_from_folders(inputs)
     raise UserError('Name the classes with --classes, --classes-file or --class-folders.')

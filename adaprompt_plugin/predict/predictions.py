@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from mmpretrain.structures import DataSample
 from PIL import Image
+from torch import Tensor
 
 from ..images.catalog import Catalog
 from ..images.sources import clip_of
@@ -39,14 +39,13 @@ class Predictions:
         self._frames = np.flatnonzero([bool(clip_of(path)) for path in paths])
         self._clips: dict[str, ClipLabel] | None = None  # Those that `extras` has worked out.
 
-    def record(self, rows: np.ndarray, samples: Sequence[DataSample]) -> None:
-        scores = torch.stack([sample.pred_score for sample in samples])
+    def record(self, rows: np.ndarray, scores: Tensor, zero_shot: Tensor) -> None:
         kept = torch.arange(len(self.classes)) == torch.from_numpy(self.kept[rows])[:, None]
         # The sort is stable, so a tie goes to the first class, as it does in `pred_label`.
         order = scores.masked_fill(kept, torch.inf).argsort(dim=1, descending=True, stable=True)
         self.labels[rows] = (labels := order[:, : self.top_k]).numpy()
         self.confidences[rows] = scores.gather(1, labels).numpy()
-        self.zero_shot[rows] = torch.cat([sample.pred_label_before for sample in samples]).numpy()
+        self.zero_shot[rows] = zero_shot.numpy()
         self.done[rows], self._clips = True, None
 
     def overrule(self, row: int, label: int) -> None:

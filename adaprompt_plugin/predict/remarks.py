@@ -32,14 +32,16 @@ def doubts(job: Job, plan: Plan, model: Method, predictions: Predictions) -> Ite
         yield 'The checked sample was drawn from other files, and says nothing of new ones.'
 
 
-def omissions(job: Job, plan: Plan, model: Method, report: Report) -> Iterator[str]:
-    """What the run was given and did not use."""
+def omissions(
+    job: Job, plan: Plan, model: Method, report: Report, done: np.ndarray
+) -> Iterator[str]:
+    """What the run was given and did not use. `done` marks the predicted rows."""
     if job.second_pass and not (model.cumulative or model.fits_at_once):
         name = type(model).__name__
         yield f'The second pass was skipped: {name} carries nothing from one image to the next.'
     if others := plan.inputs.passed_over:
         yield f'Passed over as not images: {others.total():,} ({abridge(others)}).'
-    if plan.labels and (unlabelled := int((plan.labels.values == UNLABELLED).sum())):
+    if plan.labels and (unlabelled := int((plan.labels.values[done] == UNLABELLED).sum())):
         yield f'Images without a label, left out of the accuracy: {unlabelled:,}.'
     if plan.labels and (unused := plan.labels.unused):
         yield f'Rows of {job.labels} that name none of the images: {abridge(unused, 3)}.'

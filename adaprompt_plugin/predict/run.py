@@ -71,7 +71,10 @@ def _run(job: Job, plan: Plan, model: Method) -> Report:
     kept = _write(job, plan, folder, predictions, report)
 
     saved = map(str, filter(None, job.outputs.values()))
-    remarks = [*doubts(job, plan, model, predictions), *omissions(job, plan, model, report)]
+    remarks = [
+        *doubts(job, plan, model, predictions),
+        *omissions(job, plan, model, report, predictions.done),
+    ]
     if kept:
         remarks.append(f'Copies kept, since they may be the last: {abridge(kept, 3)}.')
     closing = [*remarks, f'Saved {", ".join(saved)}']

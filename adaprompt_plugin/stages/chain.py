@@ -11,6 +11,7 @@ from ..registry import STAGES, build
 from ..utils.errors import UserError, require_count
 from ..utils.remembering import recall, remember
 from .base import Pool, Stage
+from .doubt import Doubt
 from .taught_labels import TaughtLabels
 
 FEWEST = 8  # The number of images between two fits at the start of a stream.
@@ -100,14 +101,15 @@ class StageChain:
         taught = self.taught_features
         features = torch.cat([taught[copies_among(taught, self.features) < 0], self.features])
         if self.taught and not len(self.features):
-            logits = rescore(features)  # The taught images alone say nothing to the other stages.
-            self.taught.fit(pool := Pool(features, self.text, logits, logits, logits))
-            return pool.logits
+            # The taught images alone are no sample of a folder. But without `Doubt`, a model that
+            # is sure and wrong would take any labels for a choice of its mistakes.
+            stages = [stage for stage in self.stages if isinstance(stage, Doubt | TaughtLabels)]
+            return self.fit(features, rescore(features), stages)
         return self.fit(features, rescore(features))
 
-    def fit(self, features: Tensor, logits: Tensor) -> Tensor:
+    def fit(self, features: Tensor, logits: Tensor, only: Sequence[Stage] = ()) -> Tensor:
         pool = Pool(features, self.text, logits, logits, logits)
-        for stage in self.stages:
+        for stage in only or self.stages:
             stage.fit(pool)
             pool.fitted.append(stage)
         return pool.logits

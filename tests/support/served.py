@@ -52,7 +52,7 @@ def serve(start, tiny_clip):
     """Starts a review of the folder `photos`."""
 
     def serve(*flags, classes=CLASSES, **env):
-        common = ['photos', '--classes', *classes, '--backbone', tiny_clip]
+        common = ['photos', *(['--classes', *classes] if classes else []), '--backbone', tiny_clip]
         return Served(start, *common, *flags, **env)
 
     return serve

@@ -10,6 +10,7 @@ from ...classes.list_marks import COMMENT, AmbiguousMark, named, read_marks
 from ...classes.lists import CLASS_HEADINGS, NAME_HEADINGS, SETTLE, listed_names
 from ...classes.names import name_key
 from ...classes.phrases import Classes, phrases_of
+from ...methods.core.state import read_state
 from ...prompts.ensemble import check_classes
 from ...utils.errors import UserError
 from ...utils.files import PathLike
@@ -39,6 +40,16 @@ def read_classes(path: PathLike) -> Classes:
 def class_numbers(path: PathLike) -> dict[int, str]:
     """The numbers that the file itself states for its classes, with the names of `read_classes`."""
     return _read(path).numbers
+
+
+def named_classes(names: Sequence[str] | None, file: str | None, state: str | None) -> Classes:
+    """The classes of the first of these flags that was given, or none."""
+    if names:
+        check_names(names)
+        return names
+    if file:
+        return read_classes(file)
+    return read_state(state)['classes'] if state else ()
 
 
 def check_names(names: Sequence[str], how: str = 'Separate the names with spaces') -> None:

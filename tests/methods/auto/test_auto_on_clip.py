@@ -120,6 +120,14 @@ def test_suggested_labels_reach_their_target_and_beat_random_ones(bench):
     assert suggested >= max(77, random + 4) and np.mean(found[: 2 * len(FOUR) : 2]) >= 77
 
 
+@pytest.mark.parametrize('name', ['neu_steel', 'elpv_solar'])
+def test_labels_alone_teach_a_model_that_is_sure_and_wrong(bench, name):
+    features, labels, classes = bench.images(name)
+    model = bench.model('auto', classes)
+    model.teach(features[:20], labels[:20].tolist())
+    assert right(model.predict(features[200:]), labels[200:]).mean() > 70
+
+
 def test_a_folder_of_one_class_that_the_model_misnames_is_learnt(bench):
     features, labels, classes = bench.images('elpv_solar')
     features, model = features[labels == 1], bench.model('auto', classes)

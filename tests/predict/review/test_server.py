@@ -113,6 +113,18 @@ def test_the_export_knows_a_class_that_an_answer_added(serve):
     assert json.loads(classes) == [*CLASSES, 'wolf'] and not served.sync()['failure']
 
 
+@pytest.mark.slow
+def test_it_starts_from_saved_state(serve, tiny_clip):
+    photos = write_photos('photos', 6)
+    inferencer = AdaPromptInferencer(classes=['ant', 'bee'], backbone=tiny_clip)
+    inferencer.teach(photos, ['bee'] * len(photos))
+    inferencer.save('state.pth')
+    served = serve('--load-state', 'state.pth', classes=())
+    assert "Classes: 'ant'" in served.printed
+    served.stop()
+    assert {row['model_label'] for row in read_rows('photos.review/labels.csv')} == {'bee'}
+
+
 def test_questions_go_on_during_a_refit_and_after_its_failure(tmp_path, tiny_clip, monkeypatch):
     entered, release = threading.Event(), threading.Event()
 

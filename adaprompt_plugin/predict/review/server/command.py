@@ -24,7 +24,7 @@ from ....utils.errors import UserError, abridge, require_count
 from ....utils.privacy import Privacy, allowed_bits
 from ....utils.signals import SIGNALS, StopRequest
 from ...folder import Folder
-from ...inputs.classes import check_names, read_classes
+from ...inputs.classes import named_classes
 from ...inputs.paths import Inputs, require_local
 from ...model_spec import require_teachable, specify_model
 from ...terminal import show, tell
@@ -56,6 +56,7 @@ class ReviewJob:
     method: str | None
     workers: int | None
     no_store: bool
+    load_state: str | None
     model_options: Mapping[str, Any]
 
 
@@ -66,7 +67,7 @@ def run_review(job: ReviewJob) -> None:
     require_local([('--project', job.project), ('--classes-file', job.classes_file)])
     inputs = Inputs(job.images, job.fps, tell)
     paths, project = inputs.paths, _project(job, inputs.given)
-    with _listening(job.port) as listener, Privacy(paths).applied():
+    with _listening(job.port) as listener, Privacy([*paths, job.load_state]).applied():
         review = _open_review(job, paths, project)
         with review, Refits(review) as refits:
             token = secrets.token_urlsafe(24)
@@ -103,12 +104,9 @@ def _listening(port: int) -> socket.socket:
 
 
 def _open_review(job: ReviewJob, paths: Sequence[str], project: Path) -> ReviewLoop:
-    if job.classes:
-        check_names(job.classes)
-    elif not job.classes_file:
+    if not (classes := named_classes(job.classes, job.classes_file, job.load_state)):
         raise UserError('Name the classes with --classes or --classes-file.')
-    classes = job.classes or read_classes(job.classes_file or '')
-    spec = specify_model(job.method, classes, **job.model_options)
+    spec = specify_model(job.method, classes, state=job.load_state, **job.model_options)
     require_teachable(spec)
     if not os.path.lexists(project):
         project.mkdir(allowed_bits(project.resolve()), parents=True)
