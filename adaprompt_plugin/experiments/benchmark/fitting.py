@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...backbones import OpenCLIP
 from ...evaluation.table import text_table
 from ...predict.model_spec import specify_model
 from .encoded import shards_in, write_encoded_images
@@ -36,6 +37,7 @@ def _prepare(backbone: Mapping[str, Any], root: Path, count: int, classes: int) 
     os.environ['ADAPROMPT_CACHE'] = os.fspath(root / 'cache')
     model = specify_model('auto', _names(classes), **_options(backbone)).build()
     write_encoded_images(model, root / 'images', count)
+    assert isinstance(model.backbone, OpenCLIP)
     return min(time_bare(model.backbone, None, BARE_CHUNK, BATCH // 2) for _ in range(2))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...methods import Method
@@ -12,7 +13,9 @@ from ...methods.core.suggesting import most_worth_a_label
 from ...methods.core.teaching import Teacher
 from ...ops.neighbours import distinct
 from ...ops.similarity import Clusters
+from ...stages.taught_labels import TAUGHT_LOGIT
 from ..parts import Parts
+from .answers import Sheet
 
 
 class Groundwork:
@@ -29,8 +32,8 @@ class Groundwork:
         fingerprints: Sequence[str],
         clips: Sequence[np.ndarray],
     ) -> None:
-        self.model, self.images = model, len(features)
-        self.stage = Teacher(model).require_teachable()
+        self.model, self.stage = model, Teacher(model).require_teachable()
+        self.earlier = Teacher(model).labels_of(features, fingerprints)  # -1 if none was taught.
         # The images that were taught before the review may lie elsewhere.
         features = torch.cat([features, self.stage.features])
         fingerprints = [*fingerprints, *map(str, range(len(self.stage.features)))]
@@ -53,10 +56,16 @@ class Groundwork:
         logits = self.untaught
         if len(self.stage.labels):
             logits = self.stage.spread(self.clusters, logits).logits
-        return logits[self.places[: self.images]]
+        logits, rows = logits[self.places[: len(self.earlier)]], self.earlier >= 0
+        logits[rows] = TAUGHT_LOGIT * F.one_hot(self.earlier[rows], logits.shape[1]).to(logits)
+        return logits
 
-    def suggest(self, logits: Tensor, rows: np.ndarray, known: Tensor, count: int) -> np.ndarray:
-        """The best of `rows` to ask about. `known` says which of them have been taught."""
+    def suggest(self, logits: Tensor, sheet: Sheet, count: int) -> list[int]:
+        """The rows that are most worth an answer, the best first."""
+        taught = self.earlier >= 0
+        taught[list(sheet.named)] = True
+        # Taught pictures are never suggested, but they show where no more answers are needed.
+        rows = np.flatnonzero(sheet.unanswered | taught.numpy())
         points = self.clusters.points[self.places[rows]]
-        chosen = most_worth_a_label(points, logits[rows], known.to(points.device), count)
-        return rows[chosen.cpu().numpy()]
+        chosen = most_worth_a_label(points, logits[rows], taught[rows].to(points.device), count)
+        return rows[chosen.cpu().numpy()].tolist()

@@ -99,13 +99,8 @@ class MethodLearner:
             groundwork = self._groundwork_for(classes)
             recall(groundwork.stage, self._earlier)
             self._add_answers(groundwork.model, sheet)
-            logits, chosen = groundwork.taught_logits(), []
-            if suggestions and sheet.unanswered.any():
-                # Taught pictures are never suggested, but they show where no more answers are due.
-                rows = np.union1d(np.flatnonzero(sheet.unanswered), np.fromiter(sheet.named, int))
-                unit = groundwork.clusters.features[groundwork.places[rows]]
-                known = groundwork.stage.labels_of(unit, self._fingerprints(rows)) >= 0
-                chosen = groundwork.suggest(logits, rows, known, suggestions).tolist()
+            logits, asks = groundwork.taught_logits(), suggestions and sheet.unanswered.any()
+            chosen = groundwork.suggest(logits, sheet, suggestions) if asks else []
             return Fit(classes, _probabilities(logits), chosen)
 
     def taught_model(self, classes: Sequence[str], sheet: Sheet) -> Method:
