@@ -106,6 +106,16 @@ def test_a_still_clip_counts_as_one_picture(predict):
     }
 
 
+def test_a_review_asks_once_about_a_still_clip(fitted_clip, tmp_path):
+    paths = write_photos(tmp_path / 'photos', 20, CLASSES)
+    scene, noise = pictures(np.array([3]), 7)[0], np.random.default_rng(0).integers
+    frames = [(scene + noise(-3, 4, scene.shape)).clip(0, 255).astype(np.uint8) for _ in range(40)]
+    clip = write_video(tmp_path / 'clip.mp4', frames, times=range(0, 40_000, 1000))
+    review = Review(AdaPromptInferencer(classes=CLASSES, backbone=fitted_clip), [*paths, clip])
+    assert len(review.paths) == 60
+    assert set(review.ask(21)) == {*paths, f'{clip}#t=0.000'}
+
+
 def test_frames_that_are_alike_keep_what_tells_them_apart(auto):
     text = F.normalize(auto.prompts.untouched.mean(dim=0))
     background = torch.linalg.svd(text).Vh[-1]  # It says nothing of any class.

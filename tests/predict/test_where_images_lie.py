@@ -132,6 +132,13 @@ def test_a_bucket_is_read_in_few_requests_and_only_once(bucket, photos):
             Inputs([wrong])
 
 
+def test_numbered_shards_are_not_taken_for_classes(predict, photos):
+    for number in range(2):
+        members = [(f'{number}.png', Path(photos[number]).read_bytes()), (f'{number}.cls', b'1')]
+        write_tar(f'series/train-00{number}.tar', members)
+    assert 'numbered shards' in predict('series', '--class-folders', status=1).refusal
+
+
 def test_a_missing_backend_gets_one_line(predict, monkeypatch):
     monkeypatch.setitem(sys.modules, 'gcsfs', None)
     assert predict('gs://pets/a.tar', *NAMED, status=1).refusal.endswith('pip install gcsfs')

@@ -1,5 +1,6 @@
 """The true class of each image, from the folder that it lies in."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
@@ -9,6 +10,7 @@ from more_itertools import map_reduce
 from ...classes.list_marks import AmbiguousMark, named, read_marks
 from ...classes.lists import SETTLE
 from ...classes.names import Name, is_split, name_key, prompt_words
+from ...images.sources import container_of
 from ...utils.errors import UserError, abridge, unknown
 from .classes import check_names
 from .paths import Inputs, Trail
@@ -19,6 +21,7 @@ Finder = Callable[[str], int | None]
 
 def classes_from_folders(inputs: Inputs) -> list[str]:
     trails = _below_splits(inputs.trails)
+    _refuse_numbered_shards(inputs)
     _refuse_two_readings(inputs, trails)
     # 'Cat' in one split is 'cat' in another.
     found = sorted({folder for folder in _folders(inputs, trails) if folder})
@@ -91,6 +94,17 @@ def _refuse_two_readings(inputs: Inputs, trails: Sequence[Trail]) -> None:
         raise UserError(
             f'The classes could be {abridge(map(repr, names), 3)}, or the folders '
             f'{abridge(map(repr, worded), 3)} inside each. Name them with --classes.'
+        )
+
+
+def _refuse_numbered_shards(inputs: Inputs) -> None:
+    """An archive without folders names a class, unless it is one of a numbered series."""
+    names = sorted(set(filter(None, inputs.folders)))
+    is_series = len(names) > 1 and len({re.sub(r'\d+', '0', name) for name in names}) == 1
+    if is_series and not any(inputs.trails) and all(map(container_of, inputs.paths)):
+        raise UserError(
+            f'{abridge(map(repr, names), 2)} look like numbered shards, and hold no class folders. '
+            'Give --classes, and any labels in a table with --labels, since .cls is not read.'
         )
 
 

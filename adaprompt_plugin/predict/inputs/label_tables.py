@@ -27,6 +27,8 @@ WHOLE_NUMBER = re.compile(r'(\d+)(?:[.,]0*)?')  # A spreadsheet may write 3 as 3
 
 def read_label_rows(table: PathLike) -> list[LabelRow]:
     """The rows that have a label or another answer."""
+    if os.path.isfile(inside := os.path.join(table, 'labels.csv')):
+        raise UserError(f'{table} is a folder. Give the table in it: {inside}')
     if (rows := read_export(table)) is None:
         cells = read_columns(table, HEADINGS, OPTIONAL)
         rows = [_row(f'{table}, line {line}', *own) for line, own in cells]

@@ -44,6 +44,7 @@ class Groundwork:
         parts = Parts(model, rows, features.__getitem__, fingerprints.__getitem__, clips)
         for some, found in parts.fitted(model.fit):
             logits[some] = found
+        self.leads = (parts.leaders == rows)[: len(self.earlier)]
 
         # Copies would be each other's neighbours, and so hide the clusters.
         unique, self.places = distinct(checked_inputs(model, features))
@@ -65,7 +66,9 @@ class Groundwork:
         taught = self.earlier >= 0
         taught[list(sheet.named)] = True
         # Taught pictures are never suggested, but they show where no more answers are needed.
-        rows = np.flatnonzero(sheet.unanswered | taught.numpy())
+        rows = np.flatnonzero(sheet.unanswered & self.leads | taught.numpy())
+        if taught[rows].all():
+            return []
         points = self.clusters.points[self.places[rows]]
         chosen = most_worth_a_label(points, logits[rows], taught[rows].to(points.device), count)
         return rows[chosen.cpu().numpy()].tolist()

@@ -99,8 +99,8 @@ class MethodLearner:
             groundwork = self._groundwork_for(classes)
             recall(groundwork.stage, self._earlier)
             self._add_answers(groundwork.model, sheet)
-            logits, asks = groundwork.taught_logits(), suggestions and sheet.unanswered.any()
-            chosen = groundwork.suggest(logits, sheet, suggestions) if asks else []
+            logits = groundwork.taught_logits()
+            chosen = groundwork.suggest(logits, sheet, suggestions) if suggestions else []
             return Fit(classes, _probabilities(logits), chosen)
 
     def taught_model(self, classes: Sequence[str], sheet: Sheet) -> Method:

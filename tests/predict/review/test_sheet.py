@@ -71,9 +71,10 @@ def test_no_answer_reaches_an_image_out_of_sight(page):
     press(page, 'Space', 'PageDown')
     page.mouse.wheel(0, 2000)
     first = paths(page)[0]
-    press(page, 'Enter', 'a')
+    press(page, 'Enter')
     page.set_viewport_size(PHONE)
     page.wait_for_function("document.querySelectorAll('.card').length < 10")
+    press(page, 'a')
     shown = paths(page, SELECTED)
     assert shown and not hidden_parts(page, '.card')
     page.click('#menu')  # It covers the images.
@@ -81,6 +82,28 @@ def test_no_answer_reaches_an_image_out_of_sight(page):
     page.click('#menu')
     page.click('#confirm')
     assert answers(page) == dict.fromkeys([first, *shown], 'bear')
+
+
+def test_a_selection_survives_a_smaller_window(page, photos):
+    shown, cards = paths(page), page.locator('.card')
+    for place in 1, len(shown) - 1:
+        cards.nth(place).click()
+    page.set_viewport_size(PHONE)
+    page.evaluate('new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))')
+    assert paths(page) == shown and not hidden_parts(page, '.card img')
+    page.click('#choices >> text=fox')
+    assert answers(page) == dict.fromkeys([shown[1], shown[-1]], 'fox')
+
+
+def test_a_finished_sheet_stays_while_it_is_corrected(page):
+    shown = paths(page)
+    page.click('#rest')
+    page.click('#back')
+    for place in 0, 2:
+        page.locator('.card').nth(place).click()
+        press(page, '2', '3')
+        assert paths(page) == shown
+    assert answers(page) == dict.fromkeys(shown, 'bear') | dict.fromkeys(shown[0:3:2], 'fox')
 
 
 def test_removing_many_answers_asks_first(page):

@@ -29,6 +29,7 @@ function clearAnswers() {
 
 function decide(places, answerFor) {
   if (!places.length || menuIsOpen() || !source.isReady()) return;
+  const revisits = !view.single && !inSight().some(isOpen);
   const items = places.map(place => view.items[place]);
   // An answer belongs to a picture, so its copies get it too.
   const wanted = new Map(
@@ -44,7 +45,9 @@ function decide(places, answerFor) {
     tab.set('steps', steps);
   }
   places.forEach(place => view.selected.delete(place));
-  advance(Math.min(...(view.selected.size ? view.selected : places)));
+  // Someone who corrects a finished sheet may have more to correct there.
+  if (revisits) frame(null);
+  else advance(Math.min(...(view.selected.size ? view.selected : places)));
   showAll();
 }
 

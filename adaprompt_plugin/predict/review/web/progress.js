@@ -25,7 +25,7 @@ function outlook({target, reached, reachable, remaining, estimate, cannot_tell: 
 
 function verdict() {
   const {progress} = link.state;
-  const {target, reached, bound, checked, images} = progress;
+  const {target, reached, bound, checked, cannot_tell: unsure, images} = progress;
   const opening = reached
     ? `The target of ${target}% is reached.`
     : progress.done
@@ -37,7 +37,7 @@ function verdict() {
     opening,
     promise,
     commonestRemark(progress),
-    `You checked ${number(checked)}.`,
+    `You checked ${number(checked)}${unsure ? `, and could not tell ${number(unsure)}` : ''}.`,
     progress.done ? '' : hint,
   ]
     .join(' ')

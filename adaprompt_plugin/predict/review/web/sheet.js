@@ -5,9 +5,22 @@ const NARROW_CARD = 108;
 const LINE = 18;
 const LETTER = 7.5;
 let cards = new Map(); // By item.
+let drawn = {columns: 1, rows: 1};
 
+// While images are selected, a resized sheet keeps them all, or a part of the selection would be lost.
 function layout() {
   if (view.single) return {columns: 1, rows: 1};
+  const fitting = fittingLayout();
+  if (!view.selected.size) return fitting;
+  const size = drawn.columns * drawn.rows;
+  const ideal = Math.sqrt((size * fitting.columns) / fitting.rows);
+  const [columns] = range(1, size + 1)
+    .filter(count => size % count === 0)
+    .sort((one, other) => Math.abs(Math.log(one / ideal)) - Math.abs(Math.log(other / ideal)));
+  return {columns, rows: size / columns};
+}
+
+function fittingLayout() {
   const {clientWidth, clientHeight} = $('stage');
   // Long names get wider and taller cards, since names that are cut may look alike.
   const text =
@@ -20,7 +33,8 @@ function layout() {
 }
 
 function showSheet() {
-  const {columns, rows} = layout();
+  drawn = layout();
+  const {columns, rows} = drawn;
   const places = inSight();
   const sheet = $('sheet');
   const kept = place =>

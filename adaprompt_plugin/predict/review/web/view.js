@@ -93,7 +93,7 @@ function extendTo(place) {
 
 function selectAll(wanted) {
   view.selected = new Set(wanted && !view.single ? inSight().filter(place => !hasLeft(place)) : []);
-  view.range = null;
+  frame(view.cursor);
   showAll();
 }
 
