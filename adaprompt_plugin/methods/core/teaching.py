@@ -37,8 +37,11 @@ class Teacher:
     def teach(
         self, features: Tensor, labels: Sequence[int] | Tensor, fingerprints: Sequence[str] = ()
     ) -> None:
-        self.add(features, labels, fingerprints)
-        guarded(self.model, lambda _: self.model.refit_stages(), features, learn=False)
+        def add_and_refit(features: Tensor) -> Tensor:
+            self._add(labels, fingerprints, features)
+            return self.model.refit_stages()
+
+        guarded(self.model, add_and_refit, features, learn=False)
 
     def add(
         self, features: Tensor, labels: Sequence[int] | Tensor, fingerprints: Sequence[str] = ()

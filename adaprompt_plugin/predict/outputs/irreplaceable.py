@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
+
 from ...images.catalog import Catalog
 from ...images.finding import is_image_name
 from ...methods.core.state import taught_in
@@ -71,8 +73,6 @@ def _labels_in(path: Path) -> str | None:
 
 
 def _work_in_parquet(path: Path) -> str | None:
-    import pyarrow.parquet  # It is slow to import.
-
     if not path.stat().st_size:
         return None
     with suppress(OSError, pyarrow.ArrowException), path.open('rb') as file:

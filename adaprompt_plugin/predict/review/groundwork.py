@@ -14,6 +14,7 @@ from ...methods.core.teaching import Teacher
 from ...ops.neighbours import distinct
 from ...ops.similarity import Clusters
 from ...stages.taught_labels import TAUGHT_LOGIT
+from ...utils.remembering import recall, remember
 from ..parts import Parts
 from .answers import Sheet
 
@@ -38,6 +39,7 @@ class Groundwork:
         features = torch.cat([features, self.stage.features])
         fingerprints = [*fingerprints, *map(str, range(len(self.stage.features)))]
         assert model.stage_chain
+        self._before_answers = remember(self.stage)
         self.stage.start(model.stage_chain.text)
 
         rows, logits = np.arange(len(features)), torch.empty(len(features), len(model.classes))
@@ -51,6 +53,10 @@ class Groundwork:
         self.clusters = Clusters(unique, model.classify(unique))
         self.untaught = unique.new_empty(len(unique), len(model.classes))
         self.untaught[self.places] = logits.log_softmax(dim=-1).to(self.untaught)
+
+    def forget_answers(self) -> None:
+        """Leave the stage with just the labels that it had before the review."""
+        recall(self.stage, self._before_answers)
 
     def taught_logits(self) -> Tensor:
         """The logits of the folder's images, under the labels that the stage has now."""

@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from ...methods import Method
 from ...methods.core.guard import in_float32
 from ...methods.core.teaching import Teacher
 from ...prompts.distinct_texts import require_distinct, require_fit
-from ...utils.remembering import recall, remember
 from ..parts import Parts
 from .answers import Pictures, Sheet
 from .groundwork import Groundwork
@@ -80,7 +79,6 @@ class MethodLearner:
         self.classes, self._features, self._pictures = model.classes, features, pictures
         self._original, self._clips, self._lock = _copied(model), clips, threading.Lock()
         self._groundwork: Groundwork | None = None
-        self._earlier: dict[str, Any] = {}  # What the stage was taught before the review.
 
     def check(self, classes: Sequence[str]) -> None:
         prompts, worded = self._original.prompts, self._worded(classes)
@@ -97,7 +95,7 @@ class MethodLearner:
     def fit(self, classes: Sequence[str], sheet: Sheet, suggestions: int) -> Fit:
         with self._lock, in_float32(self._original):
             groundwork = self._groundwork_for(classes)
-            recall(groundwork.stage, self._earlier)
+            groundwork.forget_answers()
             self._add_answers(groundwork.model, sheet)
             logits = groundwork.taught_logits()
             chosen = groundwork.suggest(logits, sheet, suggestions) if suggestions else []
@@ -116,7 +114,6 @@ class MethodLearner:
         if not self._groundwork or tuple(classes) != self._groundwork.model.classes:
             self._groundwork = None  # This frees its memory for the next.
             model, fingerprints = self._model_for(classes), self._pictures.fingerprints
-            self._earlier = remember(Teacher(model).require_teachable())
             self._groundwork = Groundwork(model, self._features, fingerprints, self._clips)
         return self._groundwork
 

@@ -3,7 +3,6 @@
 A check raises an error if it fails. Otherwise it may return what it has measured.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from ....backbones import Backbone, OpenCLIP
 from ....config.loading import load_config, shipped
+from ....evaluation.record import FILE_NAME, Record, read_record
 from ....images.catalog import Catalog
 from ....methods import Method, ZeroShot
 from ....registry import MODELS
@@ -125,7 +125,7 @@ def two_ranks() -> str:
 
 def sweep_workers() -> None:
     command('sweep', 'adaprompt_cifar10c', *_small_run(), '--work-dir', 'out')
-    used = [_record(path.parent)['hardware'] for path in Path('out').rglob('results.json')]
+    used = [_record(path.parent)['hardware'] for path in Path('out').rglob(FILE_NAME)]
     _require(used == [torch.cuda.get_device_name()] * 3, f'The workers used {set(used)}.')
 
 
@@ -280,8 +280,8 @@ def _program(*arguments: str, **environment: str) -> None:
     _require(not done.returncode, said[0] if said else last_line(done.stderr))
 
 
-def _record(folder: str | Path) -> dict[str, Any]:
-    return json.loads(Path(folder, 'results.json').read_text('utf-8'))
+def _record(folder: str | Path) -> Record:
+    return read_record(Path(folder, FILE_NAME))
 
 
 def _confidences(folder: str) -> np.ndarray:
