@@ -13,6 +13,7 @@ from ..images.finding import refuse_system_files
 from ..utils.errors import UserError
 
 WHOLE = 'all'  # The name of the domain in a data set that has only one.
+UNKNOWN = -1  # The label of an image that belongs to none of the model's classes.
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ class Samples:
         domain, number = self.domains[index], self.starts[index] + row
         sample = {}
         if self.dataset is not None and not isinstance(self.dataset, DomainDataset):
-            sample = {k: v for k, v in self.dataset.get_data_info(number).items() if k != 'img'}
+            given = self.dataset.get_data_info(number).items()
+            sample = {key: value for key, value in given if key not in ('img', 'gt_label')}
         if isinstance(image := domain.images[row], str | os.PathLike):
             sample['img_path'] = os.fspath(image)
         if (label := int(domain.labels[row])) >= 0:

@@ -53,7 +53,7 @@ class AdaptationHook(Hook):
         checkpoint, resume = start_options(runner)
         model.backbone.set_amp(getattr(runner.test_loop, 'fp16', False))
         model.set_fast(self.fast)
-        model.set_classes(worded_classes_of(loader.dataset))
+        model.set_classes(loader.protocol.known(worded_classes_of(loader.dataset)))
         if checkpoint:
             model.load_state(checkpoint)
         loader.store_features = self.store_features

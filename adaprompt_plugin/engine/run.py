@@ -14,6 +14,7 @@ from mmpretrain.structures import DataSample
 from ..cluster.ranks import Ranks
 from ..config.defaults import differences
 from ..config.description import RunDescription
+from ..datasets.base import UNKNOWN
 from ..evaluation.record import FILE_NAME, make_record, score_domains
 from ..evaluation.table import results_table
 from ..methods.core.state import State
@@ -36,6 +37,8 @@ class Run:
         self.names = [domain.name for domain in self.loader.samples.domains]
         self.settings = RunDescription.of(runner.cfg).loaded_settings(self.loader, checkpoint)
         self.keep_scores = bool(runner.test_evaluator.metrics)
+        if self.loader.protocol.unknown and runner.cfg.get('test_evaluator'):
+            raise UserError('Leave test_evaluator out: in an open set, some images have no label.')
         self.snapshots = Snapshots(self.work_dir, self.model, self.settings, self.keep_scores)
         self.held = ExitStack()
         self.stream: Stream | None = None
@@ -178,7 +181,8 @@ class Run:
     def _running_accuracy(self) -> tuple[str, float]:
         done = self._stream().samples[: self._stream().images_done]
         right = self._stream().columns['predicted'][: len(done)] == done[:, 2]
-        return self.names[done[-1, 0]], 100 * float(right[done[:, 0] == done[-1, 0]].mean())
+        scored = (done[:, 0] == done[-1, 0]) & (done[:, 2] != UNKNOWN)
+        return self.names[done[-1, 0]], 100 * float(right[scored].sum() / max(1, scored.sum()))
 
     def _method_time(self) -> float:
         return time.perf_counter() - self.model.untouched_seconds

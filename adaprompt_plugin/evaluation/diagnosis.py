@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ..datasets.base import UNKNOWN
 from ..utils.errors import UserError
 from .record import PREDICTIONS, PREDICTIONS_FORMAT, PURITY_COUNTS, Record
 
@@ -34,6 +35,7 @@ def read_stream(record: Record) -> pd.DataFrame:
 
 def class_accuracy(images: pd.DataFrame, column: str = 'predicted') -> pd.Series:
     """Return the accuracy of each class that is present."""
+    images = images[images.label != UNKNOWN]
     return 100 * (images[column] == images.label).groupby(images.label).mean()
 
 
@@ -42,6 +44,7 @@ def confusions(images: pd.DataFrame, most: int) -> pd.DataFrame:
 
     The column -1 is for all the other classes, if any of them is predicted.
     """
+    images = images[images.label != UNKNOWN]
     pairs = images.value_counts(['label', 'predicted'], sort=False).sort_index()
     pairs = pairs.sort_values(ascending=False, kind='stable')
     mistakes_first = sorted(pairs.index, key=lambda pair: pair[0] == pair[1])
@@ -67,7 +70,7 @@ def class_shares(classes: pd.Series, windows: np.ndarray) -> pd.DataFrame:
 def largest_classes(shares: Iterable[pd.DataFrame], most: int) -> Sequence[int]:
     """Return the classes that have the largest share of any one of these streams."""
     means = pd.concat([table.mean() for table in shares], axis=1)
-    return sorted(means.max(axis=1).nlargest(most).index)
+    return sorted(means.max(axis=1).drop(UNKNOWN, errors='ignore').nlargest(most).index)
 
 
 def purity(images: pd.DataFrame, windows: np.ndarray) -> pd.DataFrame:

@@ -19,6 +19,13 @@ def mean_class_accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
     return 100 * float(np.mean(hits[counts > 0] / counts[counts > 0]))
 
 
+def auroc(confidences: np.ndarray, known: np.ndarray) -> float:
+    """How often an image of a known class is more confident than another. Ties count half."""
+    ours, others = confidences[known], np.sort(confidences[~known])
+    beaten = others.searchsorted(ours, 'left') + others.searchsorted(ours, 'right')
+    return 100 * float(beaten.mean()) / 2 / len(others)
+
+
 def no_better_than_commonest(accuracy: float, share: float) -> bool:
     """Whether giving every image the commonest class, which has this share, does about as well.
 

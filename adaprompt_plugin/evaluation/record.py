@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..datasets.base import UNKNOWN
 from ..utils.errors import UserError
 from ..utils.files import PathLike, read_checked_json
 from ..version import __version__
@@ -38,22 +39,25 @@ Columns = Mapping[str, np.ndarray]  # Each has one value per image, in the order
 
 
 def score_domains(columns: Columns, names: Sequence[str]) -> dict[str, Record]:
-    scores = {}
+    """In an open set, all scores but `auroc` are over the images of the known classes."""
+    scores, known = {}, columns['label'] != UNKNOWN
     for index in np.unique(columns['domain']):
         name, own = names[index], columns['domain'] == index
-        label, predicted = columns['label'][own], columns['predicted'][own]
-        bins = metrics.reliability(columns['confidence'][own], predicted == label)
+        label, predicted = columns['label'][own & known], columns['predicted'][own & known]
+        bins = metrics.reliability(columns['confidence'][own & known], predicted == label)
         scores[name] = dict(
             accuracy=metrics.accuracy(predicted, label),
-            accuracy_before=metrics.accuracy(columns['before'][own], label),
+            accuracy_before=metrics.accuracy(columns['before'][own & known], label),
             mean_class_accuracy=metrics.mean_class_accuracy(predicted, label),
             calibration_error=metrics.calibration_error(bins),
-            images=len(label),
+            images=int(own.sum()),
             updates=int(columns['updates'][own].sum()),
             seconds=float(columns['seconds'][own].sum()),
             reliability=bins.round(4).tolist(),
             running_accuracy=metrics.running_accuracy(predicted == label),
         )
+        if not known[own].all():
+            scores[name]['auroc'] = metrics.auroc(columns['confidence'][own], known[own])
         if 'held' in columns:
             counts = np.stack([columns[key][own] for key in PURITY_COUNTS], axis=1)
             scores[name]['purity'] = metrics.window_sums(counts)
@@ -63,7 +67,9 @@ def score_domains(columns: Columns, names: Sequence[str]) -> dict[str, Record]:
 def summarise(domains: Mapping[str, Record]) -> Record:
     """Each domain counts the same, whatever its size."""
     worst = min(domains, key=lambda name: domains[name]['accuracy'])
+    aurocs = [scores['auroc'] for scores in domains.values() if 'auroc' in scores]
     return dict(
+        **(dict(auroc=float(np.mean(aurocs))) if aurocs else {}),
         **{key: float(np.mean([d[key] for d in domains.values()])) for key in AVERAGED},
         worst_domain=worst,
         worst_domain_accuracy=domains[worst]['accuracy'],

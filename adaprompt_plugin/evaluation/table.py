@@ -1,5 +1,6 @@
 """What the terminal shows at the end of a run."""
 
+import math
 from collections.abc import Sequence
 
 from tabulate import tabulate
@@ -14,6 +15,7 @@ def text_table(rows: Sequence[Sequence[object]], header: Sequence[str]) -> str:
 
 
 def results_table(record: Record) -> str:
+    open_set = ['auroc'] if 'auroc' in record else []
     rows = [
         (
             name,
@@ -21,6 +23,7 @@ def results_table(record: Record) -> str:
             f'{scores["accuracy"]:.2f}',
             f'{scores["accuracy"] - scores["accuracy_before"]:+.2f}',
             f'{scores["calibration_error"]:.2f}',
+            *(f'{scores.get(key, math.nan):.2f}' for key in open_set),
             scores['images'],
             scores['updates'],
         )
@@ -30,12 +33,13 @@ def results_table(record: Record) -> str:
     settings = record['settings']
     dataset = settings['dataset']
     severity = '' if settings['protocol']['gradual'] else dataset.get('severity', '')
+    header = ['domain', 'before', 'after', 'gain', 'ECE', *map(str.upper, open_set)]
     return (
         f'{settings["method"].get("type")} on {dataset["type"]}'
         f'{severity and f", severity {severity}"}, protocol {settings["protocol"]["name"]}, '
         f'seed {settings["seed"]}. Accuracy in percent.\n'
         f'Backbone: {settings["backbone"]["name"]}\n\n'
-        + text_table(rows, ['domain', 'before', 'after', 'gain', 'ECE', 'images', 'updates'])
+        + text_table(rows, [*header, 'images', 'updates'])
         + f'\n\nMean per-class accuracy {record["mean_class_accuracy"]:.2f}. '
         f'Worst domain: {record["worst_domain"]}.'
     )

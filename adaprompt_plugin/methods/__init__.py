@@ -11,6 +11,8 @@ from .rivals.ecalp import ECALP
 from .rivals.mint import Mint
 from .rivals.moon import MOON
 from .rivals.oga import OGA
+from .rivals.panda import Panda
+from .rivals.ramen import Ramen
 from .rivals.sar import SAR
 from .rivals.stata import StatA
 from .rivals.tda import TDA
@@ -38,6 +40,8 @@ __all__ = [
     'AutoTower',
     'Method',
     'Mint',
+    'Panda',
+    'Ramen',
     'StatA',
     'Tent',
     'TransCLIP',

@@ -21,7 +21,7 @@ TEMPLATES = ['an image of a {}.', 'a colorful image of a {}.', 'a noisy picture 
 class AdaPrompt(Method):
     """Tunes an ensemble of prompts on a buffer of confident, class-balanced samples.
 
-    The defaults follow the paper. Changing the last four options gives the released code's form.
+    The defaults follow the paper, except that `labels_from` follows the authors' code.
 
     Args:
         tune: False leaves the ensemble as it is (Table 4).
@@ -32,6 +32,7 @@ class AdaPrompt(Method):
     """
 
     saved_options = ('ensemble',)
+    adopted_options = ('labels_from',)
     bears_merged_tokens = True
 
     def __init__(
@@ -42,7 +43,7 @@ class AdaPrompt(Method):
         optimizer: Cfg = dict(type='AdamW', lr=0.005),
         tune: bool = True,
         ensemble: str = 'probabilities',
-        labels_from: str = 'tuned',
+        labels_from: str = 'reset',
         loss: str = 'nll',
         reset_keeps_prompts: bool = False,
         **kwargs: Any,

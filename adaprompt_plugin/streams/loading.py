@@ -137,9 +137,8 @@ class StreamLoader:
             warn(f'{type(self.sampler).__name__} is not used: it cannot order other severities.')
             self.sampler = StreamSampler(self.dataset, getattr(self.sampler, 'shuffle', False))
         order, self.order_name = sampled_order(self.sampler, self.samples.domains, seed)
-        self.segments = protocol.segments(
-            self.samples.domains, classes_of(self.dataset), seed, order
-        )
+        classes = protocol.known(classes_of(self.dataset))
+        self.segments = protocol.segments(self.samples.domains, classes, seed, order)
         collate = getattr(source.collate_fn, 'func', source.collate_fn)
         stock = getattr(collate, '__name__', None) in STOCK_COLLATES
         self.collate = None if stock else source.collate_fn

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from ..datasets.base import Domain, domains_of
+from ..datasets.base import UNKNOWN, Domain, classes_of, domains_of
 from ..datasets.corruptions import SEVERITIES, CorruptionDataset
 from ..utils.errors import UserError, require_choice, require_count, require_flags
 from ..utils.log import warn
@@ -28,6 +29,8 @@ class Protocol:
         classes: The classes to keep, as names or as a number to draw with the seed.
         limit: The maximum number of images from each domain.
         batch_size: If given, it overrides the data loader's batch size.
+        unknown: The classes that the model is not told of, as names or as a share of all. Their
+            images stay in the stream, with the label -1.
     """
 
     reset: bool = True
@@ -38,6 +41,7 @@ class Protocol:
     classes: int | Sequence[str] | None = None
     limit: int | None = None
     batch_size: int | None = None
+    unknown: float | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         require_choice('protocol.order', self.order, ['as_is', 'class_sorted', 'dirichlet'])
@@ -49,6 +53,11 @@ class Protocol:
             require_count('protocol.classes', self.classes)
         if not isinstance(self.concentration, int | float) or not 0 < self.concentration < np.inf:
             raise UserError(f'protocol.concentration must be above 0, not {self.concentration!r}.')
+        share = isinstance(self.unknown, float) and 0 < self.unknown < 1
+        if not (share or isinstance(self.unknown, Sequence | None)):
+            raise UserError(
+                f'protocol.unknown is a share between 0 and 1, or class names, not {self.unknown!r}.'
+            )
 
     @property
     def name(self) -> str:
@@ -60,6 +69,7 @@ class Protocol:
             'reset': self.reset and self.gradual,
             self.order: self.order != 'as_is',
             'few_classes': self.classes is not None,
+            'open_set': bool(self.unknown),
             f'batch_size_{self.batch_size}': self.batch_size is not None,
         }
         return '+'.join(part for part, applies in parts.items() if applies) or 'reset'
@@ -68,7 +78,36 @@ class Protocol:
     def separates_domains(self) -> bool:
         return self.reset and not self.mixed
 
+    def known(self, classes: Sequence[str]) -> list[str]:
+        """The classes that the model chooses among."""
+        return list(compress(classes, self._is_known(classes)))
+
     def domains(self, dataset: Any) -> list[Domain]:
+        """The domains to play. Their labels are numbers of the `known` classes."""
+        domains, known = self._at_each_step(dataset), self._is_known(classes_of(dataset))
+        for domain in domains:
+            for label in np.setdiff1d(domain.labels, range(len(known)))[:1]:
+                raise UserError(
+                    f'{domain.name} has the label {label}, but there are {len(known)} class '
+                    "names. Check the data set's `classes`."
+                )
+        numbers = np.where(known, known.cumsum() - 1, UNKNOWN)
+        return [replace(domain, labels=numbers[domain.labels]) for domain in domains]
+
+    def _is_known(self, classes: Sequence[str]) -> np.ndarray:
+        """The draw ignores the run's seed, so that all seeds are scored on the same images."""
+        if not self.unknown:
+            return np.ones(len(classes), bool)
+        if isinstance(self.unknown, Sequence):
+            known = ~_among(classes, self.unknown)
+        else:
+            ranks = generator(0, 'unknown').permutation(len(classes))
+            known = ranks >= max(1, round(self.unknown * len(classes)))
+        if known.sum() < 2:
+            raise UserError('protocol.unknown leaves fewer than two classes. Withhold fewer.')
+        return known
+
+    def _at_each_step(self, dataset: Any) -> list[Domain]:
         if not self.gradual:
             return domains_of(dataset)
         if not isinstance(dataset, CorruptionDataset):
@@ -91,14 +130,9 @@ class Protocol:
         samples = np.c_[order, np.zeros(len(order), int)]
         for index in np.unique(order[:, 0]):
             domain, own = domains[index], np.flatnonzero(order[:, 0] == index)
-            for label in np.setdiff1d(domain.labels, range(len(classes)))[:1]:
-                raise UserError(
-                    f'{domain.name} has the label {label}, but there are {len(classes)} class '
-                    "names. Check the data set's `classes`."
-                )
             samples[own, 2] = domain.labels[order[own, 1]]
-            kept[own[np.isin(samples[own, 2], present)][: self.limit]] = True
-            if not kept[own].any():
+            kept[own[np.isin(samples[own, 2], [*present, UNKNOWN])][: self.limit]] = True
+            if not (kept[own] & (samples[own, 2] != UNKNOWN)).any():
                 raise UserError(f'{domain.name} has no image of the chosen classes. Choose others.')
         samples = samples[kept]
         runs = np.split(samples, np.flatnonzero(np.diff(samples[:, 0])) + 1)
@@ -121,10 +155,7 @@ class Protocol:
                     'Lower it.'
                 )
             return generator(seed, 'classes').permutation(len(classes))[: self.classes]
-        names = [self.classes] if isinstance(self.classes, str) else self.classes
-        for name in names:
-            require_choice('class', name, classes)
-        return np.flatnonzero(np.isin(classes, names))
+        return np.flatnonzero(_among(classes, self.classes))
 
     def _reorder(self, samples: np.ndarray, name: str, seed: int) -> np.ndarray:
         labels = samples[:, 2]
@@ -134,6 +165,13 @@ class Protocol:
             rng = generator(seed, f'dirichlet {name}')
             return samples[_dirichlet_order(labels, self.concentration, rng)]
         return samples
+
+
+def _among(classes: Sequence[str], chosen: Sequence[str]) -> np.ndarray:
+    names = [chosen] if isinstance(chosen, str) else chosen
+    for name in names:
+        require_choice('class', name, classes)
+    return np.isin(classes, names)
 
 
 def _dirichlet_order(

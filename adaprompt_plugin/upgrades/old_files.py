@@ -47,6 +47,16 @@ def as_it_began(model: Values, then: Values) -> Values:
     return dict(probes=FORMER_PROBES, stages=[s for s in stages if s.get('type') not in SAFEGUARDS])
 
 
+def former_form(model: Values, kind: str, runs: Iterable[Values]) -> Values:
+    """The option with which the config `model`, of the type `kind`, continues these runs.
+
+    AdaPrompt's `labels_from` was 'tuned' by default for as long as a protocol had no `unknown`.
+    """
+    former = (run['method'] for run in runs if 'unknown' not in run['protocol'])
+    tuned = (m.get('labels_from') == 'tuned' for m in former if m['type'] == kind)
+    return dict(labels_from='tuned') if 'labels_from' not in model and any(tuned) else {}
+
+
 def without_safeguards(stages: Sequence[str]) -> list[str]:
     """State without these stages loads into a model with them. They act from its next fit on."""
     return [name for name in stages if name not in SAFEGUARDS]
@@ -69,11 +79,21 @@ def upgrade_state_file(saved: Values) -> Values:
             settings['stages'][5:5] = [dict(type=name) for name in SAFEGUARDS]
         else:
             saved['settings'] = upgrade_method(settings)
+    if 'adopted' not in saved:
+        saved['adopted'] = _former_form(saved)
     saved['state'].setdefault('value_ranges', {})
     for stage in saved['state'].get('stages', {}).get('stages', {}).values():
         if {'features', 'labels'} <= stage.keys():  # Taught images were known only by features.
             stage.setdefault('fingerprints', [''] * len(stage['labels']))
     return saved
+
+
+def _former_form(saved: Values) -> Values:
+    """Who gave AdaPrompt's pseudo-labels. Without settings, the ensemble tells the forms apart."""
+    if 'text_at_reset' not in saved['state']['remembered']:
+        return {}
+    guess = 'reset' if saved['options'].get('ensemble') == 'logits' else 'tuned'
+    return dict(labels_from=(saved['settings'] or {}).get('labels_from', guess))
 
 
 def upgrade_snapshot(snapshot: Values, model: Any) -> Values:
@@ -157,6 +177,13 @@ def former_sample_order(rows: Iterable[int], paths: Sequence[str]) -> list[int]:
 
 
 # Sweeps.
+
+
+def settings_of_runs(folder: Path, index: Mapping[str, Values]) -> list[Values]:
+    """The settings of a sweep's units as they were stored. The first release had no index."""
+    records = map(_read, folder.glob('*/results.json'))
+    stored = [*index.values(), *(record.get('settings') for record in records)]
+    return [run for run in stored if isinstance(run, dict) and {'method', 'protocol'} <= run.keys()]
 
 
 class FormerUnits:

@@ -1,4 +1,4 @@
-"""A linear layer in bfloat16 on Intel's matrix tiles (AMX), through torch's oneDNN kernels."""
+"""A linear layer in bfloat16 through torch's oneDNN kernels, which use Intel's AMX if they can."""
 
 from dataclasses import dataclass
 from functools import cached_property

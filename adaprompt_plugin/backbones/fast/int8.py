@@ -1,5 +1,6 @@
 """A linear layer on eight-bit integers, through the oneDNN kernels that come with torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ...utils.devices import cpu_has_bfloat16
+from .amx import Bfloat16Linear
 
 TINY = 1e-12
 # Float products always use this many rows, since rounding depends on the row count. Quantisation
@@ -100,13 +104,20 @@ class Int8Linear:
             y[:, 0] = self.scale * self._in_float(self.input_scale * inputs[:, 0])
         return y
 
+    @cached_property
+    def _float_product(self) -> Callable[[Tensor], Tensor]:
+        # For so few rows, the time goes into reading the weights, and bfloat16 halves them.
+        if cpu_has_bfloat16():
+            return Bfloat16Linear(self.weight, torch.zeros_like(self.bias))
+        return lambda rows: (self.weight @ rows.T).T  # The other way round is half as quick.
+
     def _in_float(self, x: Tensor) -> Tensor:
-        # For so few rows, the product is nearly twice as quick with the weights on the left.
         parts = F.pad(x, (0, 0, 0, -len(x) % ROWS)).split(ROWS)
-        return torch.cat([(self.weight @ part.T).T for part in parts])[: len(x)] + self.bias
+        return torch.cat(list(map(self._float_product, parts)))[: len(x)] + self.bias
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != '_weights'}
+        made = '_weights', '_float_product'
+        return {key: value for key, value in vars(self).items() if key not in made}
 
 
 def _levels(x: Tensor, step: Tensor, zero: int) -> Tensor:

@@ -11,7 +11,7 @@ from . import choice, figures, tables
 from .captions import caption
 from .diagnosis import diagnose
 from .notes import notes
-from .paper import paper_tables
+from .paper import SUBJECTS, paper_tables
 from .results import Entry, Piece
 
 
@@ -48,6 +48,7 @@ EXHIBITS: dict[str, Exhibit | Series] = dict(
     domains=Exhibit('Accuracy (%)', tables.by_domain),
     gain=_overview('gain', 'Gain over the baseline on the same images (points)'),
     calibration=_overview('calibration_error', 'Expected calibration error (%)'),
+    auroc=_overview('auroc', SUBJECTS['auroc']),
     class_accuracy=_overview('mean_class_accuracy', 'Mean per-class accuracy (%)'),
     worst_domain=_overview('worst_domain_accuracy', 'Accuracy on the worst domain (%)'),
     cost=Exhibit('Cost', tables.cost, timed=True),

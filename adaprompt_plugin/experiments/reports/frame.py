@@ -56,5 +56,5 @@ def _rows(entry: Entry) -> Iterator[dict[str, Any]]:
             )
             for domain, scores in record['domains'].items():
                 theirs = baseline[domain]['accuracy'] if domain in baseline else float('nan')
-                own = {key: scores[key] for key in SCORES}
+                own = {key: scores[key] for key in (*SCORES, 'auroc') if key in scores}
                 yield dict(about, **own, domain=domain, baseline_accuracy=theirs)

@@ -17,6 +17,7 @@ from .titles import domain_heading, method_title, split_conditions
 SUBJECTS = dict(
     accuracy='Accuracy (%)',
     calibration_error='Expected calibration error (%, lower is better)',
+    auroc='AUROC of the confidence, known against unknown classes (%)',
     milliseconds='Milliseconds an image (lower is better)',
 )
 FEW_COLUMNS = 6  # With more columns, there is room for only one decimal.
@@ -37,6 +38,9 @@ def paper_tables(entries: list[Entry]) -> Iterator[Piece]:
     columns = conditions if len(groups) > 1 else _domains(entries)
     yield _table('', 'accuracy', shared, columns)
     yield _table('calibration', 'calibration_error', shared, columns)
+    if any('auroc' in record for entry in entries for record in entry.records):
+        open_sets = [c for c in columns if any('auroc' in r for e in c.entries for r in e.records)]
+        yield _table('auroc', 'auroc', shared, open_sets)
     yield _table('cost', 'milliseconds', shared, conditions)
     for number, group in enumerate(groups, 1):
         if len(groups) > 1 and len(domain_names(group)) > 1:
@@ -68,7 +72,8 @@ def _table(name: str, metric: str, condition: str, columns: list[Column]) -> Pie
             if entry.has_fewer_images and entry.method in whole:  # Else the row has the mark.
                 statistic = replace(statistic, remark=f'{statistic.remark} {FEWER_IMAGES}'.strip())
             found[entry.method] = Compared(**asdict(statistic), p=verdict.p, arrow=verdict.arrow)
-        found |= _ranked({m: found[m] for m in _rivals(column, timed)}, metric != 'accuracy')
+        lower_is_better = metric not in ('accuracy', 'auroc')
+        found |= _ranked({m: found[m] for m in _rivals(column, timed)}, lower_is_better)
         cells.append([found.get(method, Compared(remark='missing')) for method in titles])
 
     rows = [f'{t} {FEWER_IMAGES}' if m in fewer - whole else t for m, t in titles.items()]

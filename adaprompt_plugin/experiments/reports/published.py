@@ -1,5 +1,6 @@
 """The paper's own figures, for runs that had its weights and all of its data."""
 
+import re
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from ...evaluation.record import Record
 from .results import Entry, domain_names
 from .titles import backbone_title
 
-RELEASED = ' (released code)'  # Both forms of AdaPrompt stand beside the same figures.
+FORMS = r' \((released code|as written)\)$'  # AdaPrompt's forms stand beside the same figures.
 
 
 @cache
@@ -28,7 +29,7 @@ def published(entry: Entry, column: str = 'mean') -> float | None:
     dataset, ran = settings['dataset'], set(domain_names([entry]))
     if 'corruptions' in dataset and column not in BENCHMARK and ran != set(BENCHMARK):
         return None
-    method, backbone = entry.method.removesuffix(RELEASED), settings['backbone']['name']
+    method, backbone = re.sub(FORMS, '', entry.method), settings['backbone']['name']
     row = method, backbone_title(backbone), dataset['type'], dataset.get('severity', 0)
     return _paper_results().get((*row, column))
 

@@ -24,6 +24,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     'AdaPrompt (released code)': dict(
         type='AdaPrompt', ensemble='logits', labels_from='reset', loss='double_softmax'
     ),
+    'AdaPrompt (as written)': dict(type='AdaPrompt', labels_from='tuned'),
 }
 CORRUPTION_HEADINGS = dict(
     gaussian_noise='Gauss.',

@@ -207,7 +207,7 @@ def _check_options(options: object, known: Sequence[str]) -> None:
 def _copy_images(source: Config, target: Config) -> None:
     """Have `target` run on the images of `source`. Its resets and batches stay its own."""
     chosen = protocol_of(source)
-    images = dict(gradual=chosen.gradual, classes=chosen.classes, limit=chosen.limit)
+    images = {name: getattr(chosen, name) for name in ('gradual', 'classes', 'limit', 'unknown')}
     target.merge_from_dict(dict(protocol=images))
     for key in source.test_dataloader.keys() & {'dataset', 'sampler'}:
         target.test_dataloader[key] = source.test_dataloader[key]

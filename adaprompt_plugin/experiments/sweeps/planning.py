@@ -62,10 +62,13 @@ class Planner:
         self, cfg: Config, seeds: Sequence[int], label: str, placeholder: bool = False
     ) -> list[list[str]]:
         """Return, for each seed, the keys of the units that make up its run."""
-        run, values = check_config(cfg), cfg.to_dict()
+        run, method = check_config(cfg), find_class(MODELS, cfg.model)
+        if form := self.keys.form_so_far(cfg.model, method.__name__):
+            (cfg := copy.deepcopy(cfg)).model.update(form)
+            run = check_config(cfg)
+        values, limit = cfg.to_dict(), run.protocol.limit
         shared = run.settings | self._files_by_content(run)
         data = self._summarise_data(dict(cfg.test_dataloader.dataset), run.protocol)
-        method, limit = find_class(MODELS, cfg.model), shared['protocol']['limit']
         merging = run.fast and getattr(method, 'bears_merged_tokens', False)
         encoder = [shared['backbone'], run.amp, run.fast, merging]
         code = self._reader.used_by([method, shared, values['model'], values['test_dataloader']])
@@ -127,13 +130,13 @@ class Planner:
         return dict(backbone=backbone, checkpoint=run.checkpoint and self._digest(run.checkpoint))
 
     def _summarise_data(self, options: dict[str, Any], protocol: Protocol) -> DataSummary:
-        key = digest(plain([options, protocol.gradual]))
+        key = digest(plain([options, protocol.gradual, protocol.unknown]))
         if key not in self._summaries:
             try:
                 dataset = _open_dataset(options, self.fetch)
                 domains = protocol.domains(dataset)
                 self._summaries[key] = DataSummary(
-                    classes_of(dataset),
+                    protocol.known(classes_of(dataset)),
                     {domain.name: fingerprint(domain) for domain in domains},
                     {domain.name: len(domain) for domain in domains},
                     {domain.name: contents_digest(domain, self._catalog) for domain in domains},

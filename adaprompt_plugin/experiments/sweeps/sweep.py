@@ -28,6 +28,10 @@ OF_UNKNOWN_CODE = (
     'Some results do not say which version of your code made them, and are kept. '
     'If it has changed since, pass --rerun NAME.'
 )
+IN_FORMER_FORM = (
+    "{} keeps labels_from='tuned', with which this sweep began. "
+    "For today's default, choose another --work-dir."
+)
 Groups = list[list[PlannedUnit]]
 
 
@@ -83,6 +87,7 @@ class Sweep:
         for cell in self._cells:
             if self._planner.keys.with_changed_code & set(collapse([cell.trials, cell.runs])):
                 lines.append(f'The code of {cell.entry.method} has changed, so it runs again.')
+        lines += map(IN_FORMER_FORM.format, sorted(self._planner.keys.in_former_form))
         table = text_table(rows, ['part', 'streams', 'to do', 'images to do, at most'])
         return '\n'.join([*dict.fromkeys(lines), table])
 

@@ -1,0 +1,1 @@
+"""The measurements behind the tables in docs/measurements, kept as records."""

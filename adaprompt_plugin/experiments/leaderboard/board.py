@@ -1,0 +1,106 @@
+"""The leaderboard's commands: run what the records lack, draw the tables, and check a cell."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from more_itertools import flatten
+
+from ...utils.errors import UserError, require_choice
+from ...utils.files import digest, write_bytes
+from .data import Data
+from .drawing import Records, Scores, draw, redrawn
+from .layout import Job, Table
+from .playing import Player, settings_digest
+from .records import add_record, key_of, read_records
+from .tables import TABLES
+
+RECORDS = 'leaderboard.csv'
+
+
+class Board:
+    """`docs` has the project's records and pages. `work_dir` gets the images and a user's records."""
+
+    def __init__(self, docs: Path, work_dir: Path, reference: Path | None) -> None:
+        self.docs, self.work_dir, self.reference = docs, work_dir, reference
+
+    @cached_property
+    def player(self) -> Player:
+        return Player(Data(self.reference, self.work_dir / 'data'))
+
+    def run(self, tables: Sequence[str], methods: Sequence[str] = ()) -> None:
+        """Make the records that are missing, and those whose method has other settings now."""
+        jobs = flatten(table.jobs() for table in _tables(tables))
+        self._fill(self.docs / RECORDS, [j for j in jobs if not methods or j.method in methods])
+
+    def compare(self, configs: Sequence[str], tables: Sequence[str]) -> str:
+        """Run these configs alone, and return the tables with a row for each."""
+        chosen = _tables(tables)
+        self._fill(self.work_dir / RECORDS, flatten(table.jobs(configs) for table in chosen))
+        records = read_records(self.work_dir / RECORDS) | read_records(self.docs / RECORDS)
+        drawn = (draw(t, records, [c for c in configs if c not in t.methods]) for t in chosen)
+        return '\n'.join(drawn)
+
+    def draw(self) -> list[Path]:
+        """Draw the tables into the pages, and return the pages that this has changed."""
+        records = read_records(self.docs / RECORDS)
+        for name, table in TABLES.items():
+            if any(key_of(job) not in records for job in table.jobs()):
+                raise UserError(f'The table {name} lacks records. Make them with run --tables {name}.')
+        pages = {path: path.read_text('utf-8') for path in sorted(self.docs.glob('*.md'))}
+        changed = {p: new for p, old in pages.items() if (new := redrawn(old, records)) != old}
+        for path, text in changed.items():
+            write_bytes(path, text.encode())
+        return list(changed)
+
+    def check(self, tables: Sequence[str]) -> bool:
+        """Make one cell of each table again. Return whether all are within their tolerance."""
+        records = read_records(self.docs / RECORDS)
+        verdicts = [self._agrees(table, records) for table in _tables(tables)]
+        return all(verdicts)
+
+    def _agrees(self, table: Table, records: Records) -> bool:
+        method, heading = table.sample
+        stored = Scores(table, records).of(method, column := table.columns[heading]).mean()
+        alone = column.alone()
+        jobs = [Job(stream, method, seed) for stream in alone.streams for seed in table.seeds]
+        fresh = {key_of(job): self.player.play(job) for job in jobs}
+        remade = Scores(table, fresh).of(method, alone).mean()
+        agrees = bool(abs(remade - stored) <= table.tolerance)
+        print(
+            f'{table.title}, {method}, {heading}: {remade:.2f} against {stored:.2f} in the records, '
+            f'{"within" if agrees else "NOT within"} {table.tolerance:g}.',
+            flush=True,
+        )
+        return agrees
+
+    def _fill(self, path: Path, jobs: Iterable[Job]) -> None:
+        """Several processes may do this at once. Each skips the runs that another has taken."""
+        (locks := self.work_dir / 'locks').mkdir(parents=True, exist_ok=True)
+        # In this order a source's features, and then a method's texts, stay in memory.
+        jobs = sorted(dict.fromkeys(jobs), key=lambda job: (job.stream.source, job.method))
+        records = read_records(path)
+        jobs = [job for job in jobs if not _is_done(job, records)]
+        for number, job in enumerate(jobs, 1):
+            try:
+                lock = FileLock(locks / digest(key_of(job))).acquire(blocking=False)
+            except Timeout:
+                continue
+            with lock:
+                if not _is_done(job, read_records(path)):
+                    add_record(path, record := self.player.play(job), locks)
+                    mean = sum(record.accuracies) / len(record.accuracies)
+                    about = f'{job.method} on {job.stream}, seed {job.seed}'
+                    print(f'[{number:,}/{len(jobs):,}] {about}: {mean:.2f}%', flush=True)
+
+
+def _is_done(job: Job, records: Records) -> bool:
+    settings, record = settings_digest(job.method, job.stream.source), records.get(key_of(job))
+    return record is not None and record.settings == settings
+
+
+def _tables(names: Sequence[str]) -> list[Table]:
+    for name in names:
+        require_choice('table', name, TABLES)
+    return [TABLES[name] for name in names or TABLES]

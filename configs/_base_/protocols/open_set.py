@@ -1,0 +1,1 @@
+protocol = dict(unknown=0.2)

@@ -1,0 +1,8 @@
+_base_ = [
+    '_base_/methods/adaprompt_paper.py',
+    '_base_/backbones/vit_b16.py',
+    '_base_/datasets/cifar10c.py',
+    '_base_/runtime.py',
+]
+
+model = dict(backbone=_base_.pop('backbone'))
