@@ -68,5 +68,7 @@ def warn_of_doubts(record: Record, columns: Columns, names: Sequence[str], model
 
 
 def scalars(record: Record) -> dict[str, float]:
-    values = {key: record[key] for key in (*AVERAGED, 'worst_domain_accuracy', 'auroc') if key in record}
+    values = {
+        key: record[key] for key in (*AVERAGED, 'worst_domain_accuracy', 'auroc') if key in record
+    }
     return values | {f'{name}/accuracy': d['accuracy'] for name, d in record['domains'].items()}

@@ -25,6 +25,7 @@ OPTIONAL_SETTINGS = ('sampler', 'collate_fn', 'data_preprocessor', 'fast')
 OPTIONAL_OPTIONS = ('stages', 'memory', 'interval', 'data_preprocessor')
 # `Auto` had no option `probes`, compared templates on 32 classes, and lacked two stages.
 FORMER_PROBES, SAFEGUARDS = 32, ('Restraint', 'Doubt')
+SYMPTOMS = 'specks', 'noise', 'faint', 'haze', 'blur', 'none'  # By which `AutoTower` now filters.
 FORMER_STAGES = (
     *('ClassShares', 'ClassMeans', 'EvenDiscriminant', 'NeighbourVote', 'Calibration'),
     *('TaughtLabels', 'LocalPrior'),
@@ -108,10 +109,20 @@ def upgrade_state(state: Values, model: Any) -> Values:
         cache = remembered.get(name)
         if isinstance(cache, dict) and cache.keys() == {'entropies', 'keys', 'values'}:
             remembered[name] = _tda_cache(cache, votes)
+    if {'probe', 'filter', 'height'} <= remembered.keys():
+        remembered |= _auto_tower_treatment(remembered)
     state = {'value_ranges': {}, **state, 'remembered': remembered}
     if 'stages' not in state and model.stage_chain and hasattr(model, 'linear_text'):
         state['stages'] = _adaprompt_plus_stages(state, model)
     return state
+
+
+def _auto_tower_treatment(old: Values) -> Values:
+    """All images had one filter. If it has been chosen, every symptom keeps it."""
+    if not old['height']:
+        return {}
+    treatment = dict(height=old['height'], chosen=dict.fromkeys(SYMPTOMS, old['filter']), trials={})
+    return dict(treatment=treatment, probe_filters=[old['filter']] * len(old['probe']))
 
 
 def _tda_cache(cache: dict[str, Tensor], votes: int) -> dict[str, Tensor]:

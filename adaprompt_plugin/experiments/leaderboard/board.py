@@ -47,7 +47,9 @@ class Board:
         records = read_records(self.docs / RECORDS)
         for name, table in TABLES.items():
             if any(key_of(job) not in records for job in table.jobs()):
-                raise UserError(f'The table {name} lacks records. Make them with run --tables {name}.')
+                raise UserError(
+                    f'The table {name} lacks records. Make them with run --tables {name}.'
+                )
         pages = {path: path.read_text('utf-8') for path in sorted(self.docs.glob('*.md'))}
         changed = {p: new for p, old in pages.items() if (new := redrawn(old, records)) != old}
         for path, text in changed.items():

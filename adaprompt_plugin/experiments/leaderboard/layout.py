@@ -1,7 +1,7 @@
 """What the leaderboard's tables are made of. `tables.py` lists them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
@@ -85,5 +85,6 @@ class Table:
 class Variant:
     """A shipped method with other options."""
 
+    title: str
     method: str
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any]  # As `--cfg-options` takes them, without the `model.` in front.

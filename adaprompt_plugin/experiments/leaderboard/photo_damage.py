@@ -16,10 +16,6 @@ def gaussian_noise(image: np.ndarray, rng: Generator) -> np.ndarray:
     return rng.normal(image, 0.38)
 
 
-def impulse_noise(image: np.ndarray, rng: Generator) -> np.ndarray:
-    return np.where(rng.random(image.shape) < 0.27, rng.integers(2, size=image.shape), image)
-
-
 def defocus_blur(image: np.ndarray, _rng: Generator) -> np.ndarray:
     return convolve(image, np.hypot(*np.mgrid[-10:11, -10:11]) <= 10)
 
@@ -46,7 +42,7 @@ def jpeg_compression(image: np.ndarray, _rng: Generator) -> np.ndarray:
 
 
 Damage = Callable[[np.ndarray, Generator], np.ndarray]
-DAMAGES = gaussian_noise, impulse_noise, defocus_blur, motion_blur, fog, jpeg_compression
+DAMAGES = gaussian_noise, defocus_blur, motion_blur, fog, jpeg_compression
 
 
 def damaged(picture: Image.Image, damage: Damage, rng: Generator) -> Image.Image:

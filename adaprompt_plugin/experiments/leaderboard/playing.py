@@ -48,7 +48,8 @@ def method_config(method: str, source: str) -> Config:
     names = f'{name}_{source.partition("/")[0]}c', f'{name}_cifar10c'
     given = read_method(next((own for own in names if own in shipped()), name))
     cfg = model_section(given)
-    cfg.model.update(variant.options if variant else {}, backbone=BACKBONE)
+    cfg.merge_from_dict({f'model.{k}': v for k, v in (variant.options if variant else {}).items()})
+    cfg.model.backbone = BACKBONE
     cfg.batch_size = given.get('test_dataloader', {}).get('batch_size', BATCH)
     return cfg
 

@@ -1,6 +1,9 @@
 """The leaderboard's tables: which methods run on which streams."""
 
+from collections.abc import Collection
+
 from ...datasets.corruptions import BENCHMARK
+from .data import PHOTOS
 from .layout import Column, Stream, Table, Variant
 from .photo_damage import DAMAGES
 
@@ -44,32 +47,26 @@ ON_PIXELS = {
     'auto_tower': 'AutoTower, ours',
 }
 COSTLIEST = {'cliptta': 'CLIPTTA', 'zero': 'ZERO', 'tpt': 'TPT', 'tpt_continual': 'TPT-Continual'}
+BEST_PROMPT = {'prompts.templates': ['a noisy picture of a {}.']}
 VARIANTS = {
-    'plus_from_reset': Variant('adaprompt_plus', dict(labels_from='reset')),
-    'plus_from_tuned': Variant('adaprompt_plus', dict(labels_from='tuned')),
+    'neither': Variant('One prompt', 'adaprompt', dict(BEST_PROMPT, tune=False)),
+    'ensemble_only': Variant('Three prompts', 'adaprompt', dict(tune=False)),
+    'tuning_only': Variant('One prompt, tuned', 'adaprompt', BEST_PROMPT),
+    'written_logits': Variant('+ `ensemble`', 'adaprompt_paper', dict(ensemble='logits')),
+    'written_loss': Variant('+ `loss`', 'adaprompt_paper', dict(loss='double_softmax')),
+    'written_ties': Variant('+ `replace_ties`', 'adaprompt_paper', {'buffer.replace_ties': True}),
+    'plus_from_reset': Variant(
+        "AdaPrompt+ with `'reset'`", 'adaprompt_plus', dict(labels_from='reset')
+    ),
+    'plus_from_tuned': Variant(
+        "AdaPrompt+ with `'tuned'`", 'adaprompt_plus', dict(labels_from='tuned')
+    ),
+    'plus_no_discriminant': Variant('No discriminant', 'adaprompt_plus', dict(discriminant=0)),
+    'plus_no_tuning': Variant('No prompt tuning', 'adaprompt_plus', dict(tune=False)),
+    'filters_only': Variant('AutoTower, filters alone', 'auto_tower', dict(budget=1.025)),
+    'cheapest_tower': Variant('AutoTower at budget 0.4', 'auto_tower', dict(budget=0.4)),
 }
-TITLES = ON_FEATURES | ON_PIXELS | COSTLIEST
-
-
-def cifar(classes: int, limit: int, protocol: str = 'reset', domains: tuple = ALL) -> Stream:
-    few = round(0.3 * classes) if protocol == 'few_classes' else None
-    return Stream(f'cifar{classes}/2000', limit, protocol, 5, domains, few)
-
-
-def real(name: str, protocol: str = 'reset') -> Stream:
-    return Stream(f'real/{name}', 500, protocol, classes=FEW[name] * (protocol == 'few_classes'))
-
-
-def on_features(title: str, streams: dict[str, list[Stream]], sample: str) -> Table:
-    columns = {heading: Column(own) for heading, own in streams.items()}
-    if 'Open set' in streams:
-        columns['AUROC'] = Column(streams['Open set'], 'auroc')
-    columns['Worst'] = Column([s for own in streams.values() for s in own], 'worst')
-    columns['ECE'] = Column(streams['Shuffled'], 'calibration_error')
-    columns['ms'] = Column(streams['Shuffled'], 'ms')
-    return Table(title, list(ON_FEATURES), columns, ('tda', sample), 0.5, SEEDS, 'gain')
-
-
+TITLES = ON_FEATURES | ON_PIXELS | COSTLIEST | {name: v.title for name, v in VARIANTS.items()}
 PROTOCOLS = {
     'Shuffled': 'reset',
     'Sorted': 'class_sorted',
@@ -78,18 +75,182 @@ PROTOCOLS = {
     'Mixed': 'mixed',
     'Open set': 'open_set',
 }
-PAPER_ROW = Stream('cifar10/10000', 10_000, severity=3, domains=ALL)
+SHORT = 256  # The number of images from each corruption, where all methods run.
 
-TABLES = {
-    f'cifar{classes}': on_features(
-        f'CIFAR-{classes}-C',
-        {heading: [cifar(classes, 256, protocol)] for heading, protocol in PROTOCOLS.items()},
+
+def cifar(
+    classes: int, limit: int, protocol: str = 'reset', domains: tuple[str, ...] = ALL
+) -> Stream:
+    few = round(0.3 * classes) if protocol == 'few_classes' else None
+    return Stream(f'cifar{classes}/2000', limit, protocol, 5, domains, few)
+
+
+def real(name: str, protocol: str = 'reset', limit: int = 500) -> Stream:
+    few = FEW[name] if protocol == 'few_classes' else None
+    return Stream(f'real/{name}', limit, protocol, classes=few)
+
+
+def by_protocol(title: str, streams: dict[str, list[Stream]]) -> Table:
+    columns = {heading: Column(own) for heading, own in streams.items()}
+    if 'Open set' in streams:
+        columns['AUROC'] = Column(streams['Open set'], 'auroc')
+    columns['Worst'] = Column([stream for own in streams.values() for stream in own], 'worst')
+    columns['ECE'] = Column(streams['Shuffled'], 'calibration_error')
+    columns['ms'] = Column(streams['Shuffled'], 'ms')
+    return Table(title, list(ON_FEATURES), columns, ('tda', 'Few classes'), 0.5, SEEDS, 'gain')
+
+
+def by_domain(stream: Stream, marked: Collection[str] = ()) -> dict[str, Column]:
+    return {heading(d, marked): Column([stream], domains=(d,)) for d in stream.domains}
+
+
+def by_set(limit: int) -> dict[str, Column]:
+    return {f'`{n}`' + ' †' * (n in DESIGN_SETS): Column([real(n, limit=limit)]) for n in FEW}
+
+
+def heading(domain: str, marked: Collection[str]) -> str:
+    words = domain.replace('_', ' ').capitalize().replace('Jpeg compression', 'JPEG')
+    return words + ' †' * (domain in marked)
+
+
+def photographs(name: str) -> Table:
+    stream = Stream(f'photos/{name}', PHOTOS, domains=tuple(d.__name__ for d in DAMAGES))
+    four = tuple(domain for domain in stream.domains if domain != 'motion_blur')
+    columns = by_domain(stream, marked=('fog', 'jpeg_compression'))
+    columns['Mean without motion'] = Column([stream], domains=four)
+    methods = 'zeroshot', 'auto', 'auto_tower'
+    return Table(f'`{name}`', methods, columns, ('auto_tower', 'Defocus blur'), 3)
+
+
+FORMS = 'zeroshot', 'adaprompt', 'adaprompt_paper'
+TOWER = 'zeroshot', 'auto', 'auto_tower'
+paper_row = Stream('cifar10/10000', 10_000, severity=3, domains=ALL)
+impulses = paper_row._replace(domains=('impulse_noise',))
+long_streams = {f'CIFAR-{n}-C': Column([cifar(n, 2000)]) for n in (10, 100)}
+designed_on, held_out = (cifar(10, SHORT, domains=own) for own in (DESIGN, HELD_OUT))
+two_corruptions, mixed = cifar(10, 600, domains=('shot_noise', 'snow')), cifar(100, 100, 'mixed')
+few_images = cifar(10, 8, 'mixed')
+
+TABLES = dict(
+    paper=Table(
+        'Severity 3',
+        FORMS,
+        by_domain(paper_row) | dict(Mean=Column([paper_row])),
+        ('adaprompt', 'Impulse noise'),
+        1,
+        SEEDS,
+        sideways=True,
+        decimals=2,
+    ),
+    forms=Table(
+        'Severity 5', FORMS, long_streams, ('adaprompt', 'CIFAR-10-C'), 0.3, SEEDS, decimals=2
+    ),
+    **{
+        f'cifar{n}': by_protocol(
+            f'CIFAR-{n}-C', {name: [cifar(n, SHORT, own)] for name, own in PROTOCOLS.items()}
+        )
+        for n in (10, 100)
+    },
+    real=by_protocol(
+        'The eleven', {name: [real(n, PROTOCOLS[name]) for n in FEW] for name in [*PROTOCOLS][:3]}
+    ),
+    sets=Table(
         'Shuffled',
-    )
-    for classes in (10, 100)
-}
-TABLES['real'] = on_features(
-    'The eleven',
-    {heading: [real(name, PROTOCOLS[heading]) for name in FEW] for heading in [*PROTOCOLS][:3]},
-    'Few classes',
+        [*ON_FEATURES],
+        by_set(500),
+        ('tda', '`neu_steel`'),
+        1,
+        SEEDS,
+        'gain',
+        deviations=False,
+    ),
+    pixels=Table(
+        'Method',
+        ['zeroshot', 'auto', *ON_PIXELS],
+        {
+            'CIFAR-10-C, shuffled': Column([two_corruptions]),
+            'ms there': Column([two_corruptions], 'ms'),
+            'CIFAR-100-C, mixed': Column([mixed]),
+            'ms': Column([mixed], 'ms'),
+        },
+        ('panda', 'CIFAR-10-C, shuffled'),
+        1.5,
+        style='interval',
+    ),
+    costliest=Table(
+        'Method',
+        ['zeroshot', 'auto', *ON_PIXELS, *COSTLIEST],
+        {
+            'CIFAR-10-C, mixed': Column([few_images]),
+            'ECE': Column([few_images], 'calibration_error'),
+            'ms': Column([few_images], 'ms'),
+        },
+        ('ramen', 'CIFAR-10-C, mixed'),
+        4,
+        style='interval',
+    ),
+    tower=Table(
+        'CIFAR-10-C',
+        TOWER,
+        {
+            **by_domain(designed_on, DESIGN),
+            **by_domain(held_out),
+            'The ten without †': Column([held_out]),
+            'All 15': Column([designed_on, held_out]),
+        },
+        ('auto_tower', 'Contrast'),
+        3,
+        sideways=True,
+    ),
+    caltech=photographs('caltech101'),
+    pacs=photographs('pacs/photo'),
+    clean=Table('Set', TOWER, by_set(SHORT), ('auto_tower', '`intel_scenes`'), 3, sideways=True),
+    tower_parts=Table(
+        'CIFAR-10-C',
+        ['auto_unrestrained', 'filters_only', 'auto_tower', 'cheapest_tower'],
+        by_domain(designed_on) | dict(Mean=Column([designed_on]), ms=Column([designed_on], 'ms')),
+        ('filters_only', 'Fog'),
+        3,
+    ),
+    adaprompt_parts=Table(
+        'CIFAR-10-C',
+        ['neither', 'ensemble_only', 'tuning_only', 'adaprompt'],
+        by_domain(five := cifar(10, 2000, domains=DESIGN)) | dict(Mean=Column([five])),
+        ('tuning_only', 'Fog'),
+        1,
+        SEEDS,
+    ),
+    form_options=Table(
+        'Impulse noise',
+        [
+            'adaprompt_paper',
+            'written_logits',
+            'written_loss',
+            'written_ties',
+            'adaprompt',
+            'adaprompt_released',
+        ],
+        dict(Accuracy=Column([impulses]), ECE=Column([impulses], 'calibration_error')),
+        ('adaprompt', 'Accuracy'),
+        1,
+        SEEDS,
+    ),
+    plus_forms=Table(
+        'Severity 5',
+        ['plus_from_tuned', 'plus_from_reset'],
+        long_streams,
+        ('plus_from_reset', 'CIFAR-10-C'),
+        0.3,
+        SEEDS,
+        decimals=2,
+    ),
+    plus_parts=Table(
+        'CIFAR-10-C',
+        ['zeroshot', 'adaprompt', 'adaprompt_plus', 'plus_no_discriminant', 'plus_no_tuning'],
+        {name: Column([cifar(10, SHORT, PROTOCOLS[name])]) for name in [*PROTOCOLS][:3]},
+        ('plus_no_tuning', 'Few classes'),
+        0.5,
+        SEEDS,
+        'gain',
+    ),
 )

@@ -125,7 +125,9 @@ class Entry:
     def per_seed(self, metric: str = 'accuracy', domain: str | None = None) -> pd.Series:
         """Return each seed's score on one domain or the whole run. A missing result is NaN."""
         found = [run.get(domain) for run in self.domains_by_seed] if domain else self.totals_by_seed
-        return pd.Series([None if self.conflict else s and s.get(metric) for s in found], dtype=float)
+        return pd.Series(
+            [None if self.conflict else s and s.get(metric) for s in found], dtype=float
+        )
 
     def statistic(self, metric: str, domain: str | None = None, style: str = '.2f') -> Statistic:
         """`metric` is a key of the scores, or 'gain' for the accuracy over the baseline's."""

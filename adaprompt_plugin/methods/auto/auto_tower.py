@@ -1,7 +1,9 @@
-"""AutoTower: `auto` with an input filter and a tuned tower. See docs/methods/auto_tower.md."""
+"""AutoTower: `auto` with input filters and a tuned tower. See docs/methods/auto_tower.md."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,15 +18,15 @@ from ..core.guard import guarded
 from ..core.model import Cfg
 from .auto import STAGE_LIST, Auto
 from .change import ShiftDetector
-from .filters import FILTERS
-from .own_size import at_height, own_height
-from .self_training import SelfTraining, best_filter, class_directions, is_varied
+from .own_size import own_height
+from .self_training import SelfTraining, class_directions, is_varied
+from .treatment import Names, Treatment
 
 HORIZON = 10_000  # The budget is averaged over this many images, and is spent on the first ones.
-LEAST_SPARE = 0.025  # The part of the budget that is needed to choose a filter.
+LEAST_SPARE = 0.025  # The part of the budget that is needed to choose filters.
 CHOOSING_COST = 0.55  # Filters are compared on smaller images, at no more than this cost each.
 BACKWARD_COST = 1.2  # The cost of a backward pass, relative to a forward pass.
-PROBE = 64  # This many first images choose the filter, and then serve to monitor tuning.
+PROBE = 64  # This many first images start the filters' trials, and then monitor tuning.
 BATCH, FEWEST = 32, 8  # The usual and the smallest number of images in an update.
 CHUNK = 16  # The number of images whose activations are in memory at once.
 PATIENCE = 256  # The method has settled after this many images in a row without an update.
@@ -37,7 +39,7 @@ STAGES = tuple(stage for stage in STAGE_LIST if stage['type'] not in LEFT_OUT)
 
 @MODELS.register_module()
 class AutoTower(Auto):
-    """Chooses a filter, tunes the normalisation layers while that helps, and detects shifts.
+    """Filters each image, tunes the normalisation layers while that helps, and detects shifts.
 
     Args:
         budget: The compute per image, in forward passes, averaged over the first 10,000 images of a
@@ -47,7 +49,16 @@ class AutoTower(Auto):
     tunes_image_tower = True
     remembered = (
         *Auto.remembered,
-        *('watch', 'changes', 'probe', 'filter', 'height', 'spent', 'course', 'optimizer'),
+        *(
+            'watch',
+            'changes',
+            'probe',
+            'probe_filters',
+            'treatment',
+            'spent',
+            'course',
+            'optimizer',
+        ),
     )
     saved_options = ('budget',)
 
@@ -65,7 +76,8 @@ class AutoTower(Auto):
         if not (sides := [s for s, cost in self.costs.items() if cost + LEAST_SPARE <= budget]):
             least = min(self.costs.values()) + LEAST_SPARE + 0.005
             raise UserError(f'With this backbone, budget must be at least {least:.2f}.')
-        self.side = sides[0]
+        cheap = [side for side, cost in self.costs.items() if cost <= CHOOSING_COST]
+        self.side, self.trial_side = sides[0], min([sides[0], *cheap[:1]])
         self.unfreeze(self.backbone.norm_parameters())
 
     def start(self) -> None:
@@ -75,13 +87,13 @@ class AutoTower(Auto):
 
     def _begin(self) -> None:
         self.probe = torch.empty(0, dtype=torch.uint8, device=self.backbone.device)
-        self.filter: str | None = None
-        self.height, self.spent, self.course = 0, 0.0, SelfTraining()
+        self.probe_filters: Names = []  # They stay fixed, so that only tuning changes the probe.
+        self.treatment, self.spent, self.course = Treatment(), 0.0, SelfTraining()
         self.optimizer = self.build_optimizer(dict(type='Adam'))
 
     @property
     def settled(self) -> bool:
-        """Whether more of a shuffled set would change neither the filter nor the tower."""
+        """Whether more of a shuffled set would change the tower no further."""
         return self.course.outcome is not None or self.course.passed_over >= PATIENCE
 
     def _step(self, pixels: Tensor) -> Tensor:
@@ -94,11 +106,13 @@ class AutoTower(Auto):
             self._start_again()  # This batch may mix two domains, so the probe starts after it.
         elif len(self.probe) < PROBE:
             self._add_to_probe(images)
+        else:
+            self._try_filters(images, self._left())
         tuning = not self.course.outcome
         features = torch.cat([self._learn_from(part) for part in images.split(BATCH)])
         if tuning and self.course.outcome == 'harm':
             with torch.no_grad():
-                features = self._encode(images, self.filter)
+                features = self._encode(self._filtered(images))
         return super()._step(features)
 
     def _fits_rarely(self) -> bool:
@@ -112,7 +126,7 @@ class AutoTower(Auto):
         return super()._predict(self.plain_view(pixels))
 
     def plain_view(self, inputs: Tensor) -> Tensor:
-        return self._encode(self._rgb(inputs), self.filter) if inputs.ndim == 4 else inputs
+        return self._encode(self._filtered(self._rgb(inputs))) if inputs.ndim == 4 else inputs
 
     def classify_untouched(self, pixels: Tensor) -> Tensor:
         with self.tuned_parameters.untouched():
@@ -144,7 +158,7 @@ class AutoTower(Auto):
 
     @torch.no_grad()
     def fit_features(self, features: Tensor) -> Tensor:
-        """Like `Auto.fit`, for features from the current filter and tower."""
+        """Like `Auto.fit`, for features from the current filters and tower."""
         if self.course.images:
             self.stage_chain.features = features[:0]
         return self._fit(features)
@@ -153,12 +167,14 @@ class AutoTower(Auto):
         return None
 
     def findings(self) -> dict[str, Any]:
-        tower = dict(filter=self.filter, side=self.side, changes=self.changes)
+        filters = {symptom: name for symptom, name in self.treatment.chosen.items() if name}
+        tower: dict[str, Any] = dict(filter=statistics.mode(self.probe_filters or [None]))
+        tower |= dict(filters=filters, side=self.side, changes=self.changes)
         tower |= dict(tuned_on=self.course.images, outcome=self.course.outcome)
         return dict(super().findings(), tower=tower)
 
     def _start_again(self) -> None:
-        if self.filter or self.course.images:
+        if any(self.treatment.chosen.values()) or self.course.images:
             self.tuned_parameters.assign(self.tuned_parameters.first_values)
             self.stage_chain.start(self.stage_chain.text)
         super().start()
@@ -170,33 +186,33 @@ class AutoTower(Auto):
         self.probe = torch.cat([self.probe, images.round().clamp(0, 255).byte()])[:PROBE]
         if len(self.probe) < PROBE:
             return
-        probe, cheap = self.probe.float(), [s for s, c in self.costs.items() if c <= CHOOSING_COST]
-        self.height, side = own_height(probe), min([self.side, *cheap[:1]])
-        views = {name: self._encode(probe, name, side) for name in (None, *FILTERS)}
-        self.spent += len(views) * PROBE * self.costs[side]
-        self.filter = best_filter(views, self.text)
-        if self.filter:
+        self.treatment.height = own_height(probe := self.probe.float())
+        self._try_filters(probe, math.inf)
+        self.probe_filters = self.treatment.filters_for(probe)
+        if any(self.probe_filters):
             self.stage_chain.start(self.stage_chain.text)
-        if self._is_spent():
+        if self._left() < self.costs[self.side] * PROBE:
             self.course.outcome = 'budget'
         else:
-            logits = (
-                self.zero_shot(views[self.filter]) if side == self.side else self._probe_logits()
-            )
-            self.course.expect(logits, self.tuned_parameters.values())
+            self.course.expect(self._probe_logits(), self.tuned_parameters.values())
+
+    @torch.no_grad()
+    def _try_filters(self, images: Tensor, allowance: float) -> None:
+        encode, cost = partial(self._encode, side=self.trial_side), self.costs[self.trial_side]
+        self.spent += cost * self.treatment.try_filters(images, encode, self.text, allowance / cost)
 
     def _learn_from(self, images: Tensor) -> Tensor:
         """Return the images' features. While the tower is being tuned, also make one update."""
-        chain, course = self.stage_chain, self.course
+        chain, course, images = self.stage_chain, self.course, self._filtered(images)
         with torch.no_grad():
             ready = len(self.probe) == PROBE <= len(chain.features) and len(images) >= FEWEST
             if course.outcome or not ready or not is_varied(self._teacher(chain.features[-PROBE:])):
                 course.passed_over += len(images)
-                return self._encode(images, self.filter)
+                return self._encode(images)
             directions = class_directions(chain.features, self._teacher(chain.features), self.text)
         features = []
         for part in images.tensor_split(math.ceil(len(images) / CHUNK)):
-            features.append((encoded := self._encode(part, self.filter)).detach())
+            features.append((encoded := self._encode(part)).detach())
             pull = self._teacher(features[-1]) @ directions
             (-((encoded - encoded.mean(dim=0)) * pull).sum() / BATCH).backward()
         self.optimizer.param_groups[0]['lr'] = course.rate * len(images) / BATCH
@@ -204,7 +220,7 @@ class AutoTower(Auto):
         self.spent += BACKWARD_COST * len(images) * self.costs[self.side]
         course.images, course.passed_over = course.images + len(images), 0
         chain.features = chain.features[-(STALE + course.images // 2) :]
-        if (last := self._is_spent()) or course.check_is_due:
+        if (last := self._left() < 0) or course.check_is_due:
             self._check(last)
         return torch.cat(features)
 
@@ -219,13 +235,15 @@ class AutoTower(Auto):
     def _probe_logits(self) -> Tensor:
         """The probe's logits. The size and the texts are fixed, so only tuning changes them."""
         self.spent += PROBE * self.costs[self.side]
-        return self.zero_shot(self._encode(self.probe.float(), self.filter))
+        return self.zero_shot(
+            self._encode(self.treatment.apply(self.probe.float(), self.probe_filters))
+        )
 
-    def _is_spent(self) -> bool:
-        """Whether the budget cannot pay for a check now, one more update, and its check."""
+    def _left(self) -> float:
+        """The budget, less what tuning needs for a check now, one more update, and its check."""
         cost = self.costs[self.side]
-        left = HORIZON * (self.budget - cost) - self.spent
-        return left < cost * (2 * PROBE + BACKWARD_COST * BATCH)
+        reserved = 0 if self.course.outcome else cost * (2 * PROBE + BACKWARD_COST * BATCH)
+        return HORIZON * (self.budget - cost) - self.spent - reserved
 
     def _teacher(self, features: Tensor) -> Tensor:
         return membership(self.stage_chain.classify(features, self.text_logits(features)))
@@ -235,17 +253,17 @@ class AutoTower(Auto):
             return pixels.float()
         return 255 * (pixels.float() * self.backbone.std + self.backbone.mean)  # type: ignore[operator]
 
-    def _encode(self, images: Tensor, name: str | None, side: int | None = None) -> Tensor:
-        if name:
-            parts = [at_height(self.height, FILTERS[name], part) for part in images.split(CHUNK)]
-            images = torch.cat(parts)
+    def _filtered(self, images: Tensor) -> Tensor:
+        return self.treatment.apply(images, self.treatment.filters_for(images))
+
+    def _encode(self, images: Tensor, side: int | None = None) -> Tensor:
         if (side := side or self.side) != next(iter(self.costs)):
             images = F.interpolate(images, side, mode='bicubic', antialias=True)
         return self.backbone.features((images / 255 - self.backbone.mean) / self.backbone.std)  # type: ignore[operator]
 
 
 class SettleAndFit(FolderFit):
-    """Settles the filter and the tower on a sample, and then keeps only each image's feature."""
+    """Settles the filters and the tower on a sample, and then keeps only each image's feature."""
 
     def __init__(self, model: AutoTower) -> None:
         super().__init__(model.fit_features)

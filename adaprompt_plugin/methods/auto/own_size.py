@@ -25,17 +25,27 @@ def own_height(images: Tensor) -> int:
     return candidates[int(index)] if ratio < DIP else height
 
 
+def reduced(height: int, images: Tensor) -> Tensor:
+    """The images as they were before they were upscaled from `height`."""
+    if height == images.shape[2]:
+        return images
+    (_, fewer_rows), (_, fewer_columns) = _matrices(height, images)
+    return fewer_rows @ images @ fewer_columns.T
+
+
 def at_height(height: int, repair: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
     """Apply `repair` at the resolution `height`, and add the upscaled change to `images`."""
-    tall, wide = images.shape[2:]
-    if height == tall:
-        return repair(images).clamp(0, 255)
-    (rows, fewer_rows), (columns, fewer_columns) = (
-        (matrix.to(images) for matrix in _both_ways(round(side * height / tall), side))
-        for side in (tall, wide)
-    )
-    small = fewer_rows @ images @ fewer_columns.T
-    return (images + rows @ (repair(small).clamp(0, 255) - small) @ columns.T).clamp(0, 255)
+    repaired = repair(small := reduced(height, images)).clamp(0, 255)
+    if small is images:
+        return repaired
+    (rows, _), (columns, _) = _matrices(height, images)
+    return (images + rows @ (repaired - small) @ columns.T).clamp(0, 255)
+
+
+def _matrices(height: int, images: Tensor) -> list[list[Tensor]]:
+    """For the rows and for the columns, the matrix that upscales them and its inverse."""
+    tall, _ = sides = images.shape[2:]
+    return [[m.to(images) for m in _both_ways(round(side * height / tall), side)] for side in sides]
 
 
 @lru_cache(maxsize=4)

@@ -1,4 +1,4 @@
-"""`AutoTower`'s decisions: which filter to use, whether to tune, the targets, and when to stop."""
+"""`AutoTower`'s decisions: whether to tune, the targets, and when to stop."""
 
 from dataclasses import dataclass, field
 
@@ -7,11 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.formulas import TINY, same_class_pairs
-from .filters import AMPLIFYING
 
-# The gain that a filter needs, in standard errors and as a fraction. Filters that amplify contrast
-# (True) need more, since they raise the margin on any image.
-BARS = {False: (1.25, 0.02), True: (2, 0.07)}
 RATE, HALF_RATE = 3e-3, 512  # Adam's first learning rate, and the images after which it has halved.
 TEXT_PULL = 2  # The weight of a class's text, relative to its pseudo-labelled mean image.
 ENOUGH_CLASSES = 8
@@ -23,23 +19,6 @@ LEAST_KEPT = 0.65
 LEAST_CHANGED = 0.04
 
 Weights = dict[str, Tensor]
-
-
-def best_filter(views: dict[str | None, Tensor], text: Tensor) -> str | None:
-    """The filter that most raises the top class's margin, or None if no gain is clear."""
-    leads = {}
-    for name, features in views.items():
-        # We remove half of the mean feature as bias. The rest may come from a frequent class.
-        logits = (features - features.mean(dim=0) / 2) @ text.T
-        leads[name] = logits.amax(dim=-1) - logits.mean(dim=-1)
-    gains: dict[str | None, float] = {None: 0}
-    for name in filter(None, views):
-        gain, (errors, share) = leads[name] - leads[None], BARS[name in AMPLIFYING]
-        if gain.mean() > torch.maximum(
-            errors * gain.std() / len(gain) ** 0.5, share * leads[None].mean()
-        ):
-            gains[name] = float(gain.mean())
-    return max(gains, key=gains.__getitem__)
 
 
 def is_varied(members: Tensor) -> bool:

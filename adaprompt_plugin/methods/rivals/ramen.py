@@ -56,7 +56,9 @@ class Ramen(Method):
         self.queues = [empty] * len(self.classes)
 
     def adapt_and_classify(self, pixels: Tensor) -> Tensor:
-        features, entries = map(torch.cat, zip(*map(self._entries, pixels.split(CHUNK)), strict=True))
+        features, entries = map(
+            torch.cat, zip(*map(self._entries, pixels.split(CHUNK)), strict=True)
+        )
         labels = self.zero_shot(features).argmax(dim=-1)
         for label in labels.unique().tolist():
             queue = torch.cat([self.queues[label].to(entries), entries[labels == label]])

@@ -65,8 +65,9 @@ def _clips(clips: list[dict[str, Any]]) -> str:
 def _tower(tower: dict[str, Any]) -> str:
     tuned = f'tuned on {tower["tuned_on"]:,} images{ENDINGS[tower["outcome"]]}'
     changes = f' The images changed in kind {tower["changes"]:,} times.' if tower['changes'] else ''
+    filters = ', '.join(sorted(set(tower['filters'].values())))
     return (
-        f'Filter: {tower["filter"] or "none"}. The tower ran at {tower["side"]} pixels and '
+        f'Filters: {filters or "none"}. The tower ran at {tower["side"]} pixels and '
         f'was {tuned if tower["tuned_on"] else "not tuned"}.{changes}'
     )
 

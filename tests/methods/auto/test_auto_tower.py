@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mmpretrain.datasets.categories import CIFAR10_CATEGORIES as CLASSES
@@ -16,8 +17,9 @@ from small import VISION, build_method, pictures, write_clip
 from adaprompt_plugin import UserError
 from adaprompt_plugin.backbones import OpenCLIP
 from adaprompt_plugin.methods.auto import self_training
-from adaprompt_plugin.methods.auto.filters import FILTERS
+from adaprompt_plugin.methods.auto.filters import FILTERS, blur
 from adaprompt_plugin.methods.auto.own_size import at_height, own_height
+from adaprompt_plugin.methods.auto.symptoms import SYMPTOMS, symptoms
 
 LABELS = np.random.default_rng(0).integers(10, size=640)
 
@@ -74,13 +76,69 @@ def test_an_image_that_was_not_enlarged_keeps_its_size():
     assert own_height(enlarged(arrays, 224)) == own_height(torch.zeros(2, 3, 224, 224)) == 224
 
 
-@pytest.mark.parametrize('name', FILTERS)
+@pytest.mark.parametrize('name', sorted({n for own in SYMPTOMS.values() for n in own.small}))
 def test_a_filter_works_on_the_pixels_that_an_image_had(name):
     arrays = pictures(LABELS[:4]) // 2 + 64
     small = FILTERS[name](as_pixels(arrays).float()).clamp(0, 255).round().byte()
     expected = enlarged(small.permute(0, 2, 3, 1).numpy(), 128)
     assert (at_height(32, FILTERS[name], enlarged(arrays, 128)) - expected).abs().mean() < 2
     assert FILTERS[name](torch.zeros(1, 3, 9, 20)).isfinite().all()
+
+
+def scenes(count=6, size=(224, 224)):
+    """Sharp-edged patches of colour, at several scales."""
+    generator = torch.Generator().manual_seed(0)
+    grids = (torch.rand(count, 4, cells, cells, generator=generator) for cells in (3, 7, 16, 37))
+    layers = sum(F.interpolate(grid, size) for grid in grids) / 4
+    return (128 + 400 * (layers[:, :1] - 0.5) + 60 * (layers[:, 1:] - 0.5)).clamp(0, 255)
+
+
+def draws(images, kind=torch.rand):
+    return kind(images.shape, generator=torch.Generator().manual_seed(1))
+
+
+def veil(images):
+    return F.interpolate(draws(images[:, :1, :3, :3]), images.shape[2:], mode='bicubic').clamp(0, 1)
+
+
+DAMAGES = dict(
+    none=lambda x: x,
+    specks=lambda x: torch.where(draws(x) < 0.05, 255.0 * (draws(x) < 0.025), x),
+    noise=lambda x: (x + 50 * draws(x, torch.randn)).clamp(0, 255),
+    faint=lambda x: 100 + x / 8,
+    haze=lambda x: x / 4 + 190 * veil(x),
+    blur=lambda x: blur(x, 4),
+)
+
+
+def test_each_image_of_a_batch_gets_its_own_symptom():
+    assert DAMAGES.keys() == SYMPTOMS.keys()
+    batch = torch.cat([damage(scenes()) for damage in DAMAGES.values()])
+    assert symptoms(batch) == [name for name in DAMAGES for _ in range(6)]
+
+
+@pytest.mark.parametrize('size', [(224, 224), (160, 384)])
+@pytest.mark.parametrize(
+    ('symptom', 'name'), [('noise', 'scrub'), ('blur', 'equalise'), ('haze', 'defog')]
+)
+def test_a_photograph_comes_closer_to_its_original(symptom, name, size):
+    def unlikeness(images):
+        pairs = zip(images.flatten(1), scenes(size=size).flatten(1), strict=True)
+        return 1 - np.mean([np.corrcoef(*pair)[0, 1] for pair in pairs])
+
+    damaged = DAMAGES[symptom](scenes(size=size))
+    assert unlikeness(FILTERS[name](damaged)) < 0.8 * unlikeness(damaged)
+    assert FILTERS[name](torch.zeros(1, 3, *size)).isfinite().all()
+
+
+def test_in_a_mixed_stream_each_image_gets_the_filter_for_its_own_damage(make):
+    speckled = torch.arange(384) % 2 == 0
+    mixed = torch.where(speckled[:, None, None, None], SPECKLED[:384], 120 + CLEAN[:384] // 12)
+    logits = play(model := make(budget=1.05), mixed)
+    names = np.array(model.treatment.filters_for(mixed.float()))
+    assert set(names[speckled]) <= {'despeckle', 'denoise'}
+    assert set(names[~speckled]) <= {'stretch', 'dehaze'}
+    assert accuracy(logits) > accuracy(model.predict_untouched(mixed)) + 0.1
 
 
 def test_speckles_are_filtered_and_the_tower_is_tuned_within_the_budget(make, fitted_clip):
@@ -146,7 +204,7 @@ def test_the_batch_of_a_change_does_not_choose_the_next_filter(make):
     play(model, torch.cat([SPECKLED[128:160], CLEAN[:96]]))
     play(fresh := make(budget=1.025), CLEAN[32:96])
     assert model.findings()['tower']['changes'] == 1
-    assert torch.equal(model.probe, fresh.probe) and model.filter == fresh.filter
+    assert torch.equal(model.probe, fresh.probe) and model.probe_filters == fresh.probe_filters
 
 
 def test_a_large_batch_is_tuned_on_as_small_ones_are(make):
@@ -208,8 +266,7 @@ def test_predict_settles_then_fits_and_says_what_it_chose(adaprompt, fitted_clip
     outputs = ['--out', 'out.csv', '--report', 'report.json', '--review', 'review.html']
     outcome = adaprompt('predict', 'photos', *flags, *outputs)
     report = json.loads(Path('report.json').read_text())
-    assert (
-        f'Filter: {report["tower"]["filter"]}. The tower ran at 32 pixels and was tuned'
-        in outcome.out
-    )
+    filters = ', '.join(sorted(set(report['tower']['filters'].values())))
+    assert report['tower']['filter'] in filters
+    assert f'Filters: {filters}. The tower ran at 32 pixels and was tuned' in outcome.out
     assert report['accuracy']['adapted'] > report['accuracy']['zero_shot']
