@@ -21,12 +21,14 @@ TEMPLATES = ['an image of a {}.', 'a colorful image of a {}.', 'a noisy picture 
 class AdaPrompt(Method):
     """Tunes an ensemble of prompts on a buffer of confident, class-balanced samples.
 
-    The defaults follow the paper, except that `labels_from` follows the authors' code.
+    The class's defaults are the paper's text. The config `adaprompt` changes `labels_from`, which
+    reaches the paper's figure. Changing the last four options gives the released code's form.
 
     Args:
         tune: False leaves the ensemble as it is (Table 4).
         ensemble: Average the prompts' 'probabilities' or their 'logits'.
-        labels_from: Pseudo-label with the 'tuned' prompts, or with those of the last 'reset'.
+        labels_from: Pseudo-label with the 'tuned' prompts, the 'untouched' ones, or those of the
+            last 'reset', which are untouched unless `reset_keeps_prompts` is set.
         loss: 'nll' of the ensemble, or 'double_softmax', which reads its probabilities as logits.
         reset_keeps_prompts: Whether tuned prompts outlive `reset`.
     """
@@ -43,13 +45,13 @@ class AdaPrompt(Method):
         optimizer: Cfg = dict(type='AdamW', lr=0.005),
         tune: bool = True,
         ensemble: str = 'probabilities',
-        labels_from: str = 'reset',
+        labels_from: str = 'tuned',
         loss: str = 'nll',
         reset_keeps_prompts: bool = False,
         **kwargs: Any,
     ) -> None:
         require_choice('ensemble', ensemble, ['probabilities', 'logits'])
-        require_choice('labels_from', labels_from, ['tuned', 'reset'])
+        require_choice('labels_from', labels_from, ['tuned', 'untouched', 'reset'])
         require_choice('loss', loss, ['nll', 'double_softmax'])
         require_flags(tune=tune, reset_keeps_prompts=reset_keeps_prompts)
         super().__init__(backbone, {'templates': TEMPLATES, **(prompts or {})}, **kwargs)
@@ -70,7 +72,8 @@ class AdaPrompt(Method):
     def adapt(self, features: Tensor) -> None:
         if not self.tune:
             return
-        text = self.prompts().detach() if self.labels_from == 'tuned' else self.text_at_reset
+        fixed = dict(untouched=self.prompts.untouched, reset=self.text_at_reset)
+        text = self.prompts().detach() if self.labels_from == 'tuned' else fixed[self.labels_from]
         confidences, labels = self.log_probabilities(features, text).exp().max(dim=-1)
         self.buffer.add(features, labels, confidences)
 

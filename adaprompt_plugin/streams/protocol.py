@@ -56,7 +56,7 @@ class Protocol:
         share = isinstance(self.unknown, float) and 0 < self.unknown < 1
         if not (share or isinstance(self.unknown, Sequence | None)):
             raise UserError(
-                f'protocol.unknown is a share between 0 and 1, or class names, not {self.unknown!r}.'
+                f'protocol.unknown is a share between 0 and 1, or names, not {self.unknown!r}.'
             )
 
     @property

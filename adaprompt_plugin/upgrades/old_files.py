@@ -51,11 +51,14 @@ def as_it_began(model: Values, then: Values) -> Values:
 def former_form(model: Values, kind: str, runs: Iterable[Values]) -> Values:
     """The option with which the config `model`, of the type `kind`, continues these runs.
 
-    AdaPrompt's `labels_from` was 'tuned' by default for as long as a protocol had no `unknown`.
+    The config `adaprompt` had 'tuned' in the releases whose protocols had no `unknown`. They knew
+    no 'untouched', so that value comes from today's config, and not from an old one of the user's.
     """
     former = (run['method'] for run in runs if 'unknown' not in run['protocol'])
     tuned = (m.get('labels_from') == 'tuned' for m in former if m['type'] == kind)
-    return dict(labels_from='tuned') if 'labels_from' not in model and any(tuned) else {}
+    return (
+        dict(labels_from='tuned') if model.get('labels_from') == 'untouched' and any(tuned) else {}
+    )
 
 
 def without_safeguards(stages: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ costly = {
     'TPT': dict(config='tpt_cifar10c', limit=250),
     'TPT-Continual': dict(config='tpt_continual_cifar10c', limit=250),
 }
-whole = ['reset', 'continual', 'mixed', 'class_sorted', 'dirichlet', 'few_classes']
+whole = ['reset', 'continual', 'mixed', 'class_sorted', 'dirichlet', 'few_classes', 'open_set']
 protocols = [
     *(dict(protocol=name) for name in whole),
     dict(protocol='gradual', limit=500),  # At each of its nine steps.
@@ -30,7 +30,7 @@ parts = dict(
         methods={**frozen, **costly},
         baseline=zeroshot,
         conditions=protocols,
-        show=['gain', 'summary', 'calibration', 'class_accuracy', 'worst_domain'],
+        show=['gain', 'summary', 'calibration', 'class_accuracy', 'worst_domain', 'auroc'],
     ),
     cost=dict(
         title='Cost and calibration, without the feature cache',

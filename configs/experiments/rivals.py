@@ -4,6 +4,7 @@ seeds = [0, 1, 2]
 on_features = {
     'Zero-shot': 'zeroshot',
     'AdaPrompt': 'adaprompt',
+    'AdaPrompt (as written)': 'adaprompt_paper',
     'AdaPrompt (released code)': 'adaprompt_released',
     'TDA': 'tda',
     'OGA': 'oga',
@@ -23,6 +24,8 @@ on_pixels = {
     'BATCLIP': 'batclip',
     'Mint': 'mint',
     'CLIPTTA': 'cliptta',
+    'Panda': 'panda',
+    'Ramen': 'ramen',
     'AutoTower': 'auto_tower',
 }
 on_views = {'ZERO': 'zero', 'TPT': 'tpt', 'TPT-Continual': 'tpt_continual'}
@@ -44,6 +47,7 @@ real_sets = dict(eurosat=3, dtd=14, caltech101=30, sketch=2)
 real = [dict(dataset='class_folders', data_root=f'data/{folder}') for folder in real_sets]
 cifar100 = dict(dataset='cifar100c')
 in_order, continual = dict(protocol='class_sorted'), dict(protocol='continual')
+mixed, open_set = dict(protocol='mixed'), dict(protocol='open_set')
 few = {
     count: dict(protocol='few_classes', overrides={'protocol.classes': count})
     for count in (2, 3, 14, 30)
@@ -58,11 +62,15 @@ tables = dict(
     cifar10=('CIFAR-10-C', cheap, [{}]),
     cifar100=('CIFAR-100-C', cheap, [cifar100]),
     real=('Real sets', cheap, real),
-    cifar10_streams=('Other streams of CIFAR-10-C', cheap, [in_order, few[3], continual]),
+    cifar10_streams=(
+        'Other streams of CIFAR-10-C',
+        cheap,
+        [in_order, few[3], continual, mixed, open_set],
+    ),
     cifar100_streams=(
         'Other streams of CIFAR-100-C',
         cheap,
-        [cifar100 | stream for stream in (in_order, few[30], continual)],
+        [cifar100 | stream for stream in (in_order, few[30], continual, mixed, open_set)],
     ),
     real_streams=('Other streams of the real sets', cheap, real_streams),
     costly=('The costly methods on CIFAR-10-C', costly, [two]),

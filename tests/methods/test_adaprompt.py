@@ -88,7 +88,7 @@ def test_adaprompt_takes_the_papers_steps(backbone):
     # Five places cannot be shared evenly among three classes, so majorities keep changing.
     paper = PapersAdaPrompt(backbone.clip, capacity=5, threshold=0.5)
     options = {'buffer.capacity': 5, 'buffer.threshold': 0.5}
-    model = build_method('adaprompt', backbone, CLASSES, **options)
+    model = build_method('adaprompt_paper', backbone, CLASSES, **options)
     labels = [0, 0, 0, 0, 1, 0, 2, 0, 1, 2, 2, 1, 0, 0, 1, 2, 1, 1, 2, 0, 2, 2, 0, 1]
     images = model.prompts.untouched.mean(dim=0)[labels] + 0.3 * randn(len(labels), DIM)
     # The first batch leaves the buffer unfilled. The blank ones add nothing, yet bring an update.
@@ -112,7 +112,10 @@ def test_adaprompt_takes_the_papers_steps(backbone):
     assert not torch.allclose(tuned, model.predict_untouched(images), atol=1e-2)
 
 
-@pytest.mark.parametrize(('source', 'by'), [('tuned', 'predict'), ('reset', 'predict_untouched')])
+@pytest.mark.parametrize(
+    ('source', 'by'),
+    [('tuned', 'predict'), ('untouched', 'predict_untouched'), ('reset', 'predict_untouched')],
+)
 def test_pseudo_labels_come_from_the_chosen_prompts(backbone, source, by):
     options = {'buffer.capacity': 1, 'buffer.threshold': 0, 'labels_from': source}
     model = build_method('adaprompt', backbone, CLASSES, **options)
@@ -181,3 +184,20 @@ def test_zero_shot_averages_the_templates_unit_features(backbone):
     images = randn(4, DIM)
     expected = backbone.clip.logit_scale.exp() * F.normalize(images, dim=-1) @ text.T
     torch.testing.assert_close(model.step(images), expected)
+
+
+@pytest.mark.parametrize(
+    ('made', 'opened'), [('adaprompt_paper', 'adaprompt'), ('adaprompt', 'adaprompt_paper')]
+)
+def test_a_state_goes_on_in_the_form_that_made_it(backbone, tmp_path, warned, made, opened):
+    def play(model, seed):
+        return torch.cat([model.step(batch) for batch in randn(48, DIM, seed=seed).split(8)])
+
+    options = {'buffer.capacity': 4, 'buffer.threshold': 0}
+    play(model := build_method(made, backbone, CLASSES, **options), seed=0)
+    model.save_state(tmp_path / 'state.pth')
+    (resumed := build_method(opened, backbone, CLASSES, **options)).load_state(
+        tmp_path / 'state.pth'
+    )
+    assert torch.equal(play(resumed, seed=1), play(model, seed=1))
+    assert f'labels_from={model.labels_from!r}, and goes on with that' in str(warned)

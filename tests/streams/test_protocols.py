@@ -9,6 +9,7 @@ from small import EAGER
 from adaprompt_plugin import UserError
 from adaprompt_plugin.config.loading import read_config, shipped
 from adaprompt_plugin.datasets import CIFAR10C, Domain
+from adaprompt_plugin.datasets.base import DomainDataset
 from adaprompt_plugin.streams import StreamSampler
 from adaprompt_plugin.streams.protocol import Protocol
 
@@ -133,8 +134,10 @@ def test_impossible_options_are_refused(options, message):
 
 
 def test_a_label_without_a_class_is_refused_rather_than_dropped():
+    dataset = DomainDataset()
+    dataset.classes, dataset.domains = CLASSES, domains_of([0, 5])
     with pytest.raises(UserError, match='d0 has the label 5, but there are 5 class names'):
-        play(domains_of([0, 5]))
+        Protocol().domains(dataset)
 
 
 def test_after_a_reset_a_domain_scores_as_it_does_alone_and_the_record_tells(run):

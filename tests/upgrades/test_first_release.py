@@ -120,7 +120,9 @@ def test_predict_writes_the_same_outputs(user):
         exported = uses.read_export(f'{folder}/classifier.safetensors')
         return [uses.read_lines(f'{folder}/out.jsonl'), report, exported]
 
-    command(f'{uses.PREDICT} {uses.PREDICT_OUTPUTS.format(".")}')
+    # The changelog's step for a program that names the shipped `adaprompt`.
+    predict = uses.PREDICT.replace('--method adaprompt', '--method adaprompt_paper')
+    command(f'{predict} {uses.PREDICT_OUTPUTS.format(".")}')
     assert_holds(outputs('.'), outputs('stored/predict'))
 
 

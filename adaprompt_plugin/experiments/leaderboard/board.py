@@ -20,7 +20,7 @@ RECORDS = 'leaderboard.csv'
 
 
 class Board:
-    """`docs` has the project's records and pages. `work_dir` gets the images and a user's records."""
+    """`docs` has our records and pages. `work_dir` gets the images and a user's records."""
 
     def __init__(self, docs: Path, work_dir: Path, reference: Path | None) -> None:
         self.docs, self.work_dir, self.reference = docs, work_dir, reference
@@ -71,8 +71,8 @@ class Board:
         remade = Scores(table, fresh).of(method, alone).mean()
         agrees = bool(abs(remade - stored) <= table.tolerance)
         print(
-            f'{table.title}, {method}, {heading}: {remade:.2f} against {stored:.2f} in the records, '
-            f'{"within" if agrees else "NOT within"} {table.tolerance:g}.',
+            f'{table.title}, {method}, {heading}: {remade:.2f} against {stored:.2f} '
+            f'in the records, {"within" if agrees else "NOT within"} {table.tolerance:g}.',
             flush=True,
         )
         return agrees

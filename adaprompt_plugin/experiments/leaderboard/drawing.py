@@ -14,6 +14,7 @@ from .records import Key, Record, key_of
 from .tables import TABLES, TITLES
 
 MARKED = re.compile(r'(?<=<!-- table: )(\w+) -->\n.*?(?=<!-- end -->)', re.DOTALL)
+SAMPLES = 'samples'  # The marker for the list of the cells that are checked.
 MINUS = '\N{MINUS SIGN}'
 
 Records = Mapping[Key, Record]
@@ -55,17 +56,31 @@ def draw(table: Table, records: Records, own: Sequence[str] = ()) -> str:
     scores, methods = Scores(table, records), [*table.methods, *own]
     rows = [[table.title, *table.columns]]
     rows += [[_title(m), *(_cell(scores, m, c) for c in table.columns.values())] for m in methods]
-    header, *body = zip(*rows, strict=True) if table.sideways else rows
-    rule = ['---', *['--:'] * (len(header) - 1)]
-    lines = [f'| {" | ".join(row)} |' for row in (header, rule, *body)]
-    if table.style == 'interval':
-        columns = {name: c for name, c in table.columns.items() if c.score == 'accuracy'}
-        lines += ['', *(_ranking(scores, methods, *item) for item in columns.items())]
-    return '\n'.join(lines) + '\n'
+    drawn = _markdown(list(zip(*rows, strict=True)) if table.sideways else rows)
+    if table.style != 'interval':
+        return drawn
+    columns = {name: own for name, own in table.columns.items() if own.score == 'accuracy'}
+    return drawn + '\n' + ''.join(f'{_ranking(scores, methods, *c)}\n' for c in columns.items())
 
 
 def redrawn(page: str, records: Records) -> str:
-    return MARKED.sub(lambda found: f'{found[1]} -->\n\n{draw(TABLES[found[1]], records)}\n', page)
+    def drawn(name: str) -> str:
+        return _samples() if name == SAMPLES else draw(TABLES[name], records)
+
+    return MARKED.sub(lambda found: f'{found[1]} -->\n\n{drawn(found[1])}\n', page)
+
+
+def _samples() -> str:
+    rows = [
+        (f'`{n}`', _title(t.sample[0]), t.sample[1], f'{t.tolerance:g}') for n, t in TABLES.items()
+    ]
+    return _markdown([('Table', 'Method', 'Cell', 'Tolerance'), *rows], names=3)
+
+
+def _markdown(rows: Sequence[Sequence[str]], names: int = 1) -> str:
+    """The first `names` columns are aligned to the left."""
+    rule = ['---'] * names + ['--:'] * (len(rows[0]) - names)
+    return ''.join(f'| {" | ".join(row)} |\n' for row in (rows[0], rule, *rows[1:]))
 
 
 def _title(method: str) -> str:

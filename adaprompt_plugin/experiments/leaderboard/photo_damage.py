@@ -31,7 +31,8 @@ def fog(image: np.ndarray, rng: Generator) -> np.ndarray:
     """The cloud is a sum of random grids, each twice as fine and half as strong as the last."""
     grids = (rng.random((2**octave + 1,) * 2, np.float32) / 2**octave for octave in range(1, 9))
     size = image.shape[1], image.shape[0]
-    cloud = np.sum([Image.fromarray(g).resize(size, Image.Resampling.BILINEAR) for g in grids], 0)
+    layers = (Image.fromarray(grid).resize(size, Image.Resampling.BILINEAR) for grid in grids)
+    cloud = np.sum(list(map(np.asarray, layers)), axis=0)
     cloud = (cloud - cloud.min()) / np.ptp(cloud)
     return (image + 3 * cloud[..., None]) * image.max() / (image.max() + 3)
 

@@ -65,11 +65,11 @@ def settings_digest(method: str, source: str) -> str:
 class Player:
     """Methods run with `--amp`. Those on features get the ones that `--fast` stores."""
 
-    def __init__(self, data: Data, backbone: dict[str, Any] = BACKBONE) -> None:
-        self._data, self._backbone = data, backbone
-        self._encoder = build(MODELS, dict(type='ZeroShot', backbone=backbone)).to(get_device())
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        self._encoder = build(MODELS, dict(type='ZeroShot', backbone=BACKBONE)).to(get_device())
         self._encoder.set_fast(True)
-        self._frozen = build(MODELS, backbone)
+        self._frozen = build(MODELS, BACKBONE)
         self._open = lru_cache(maxsize=1)(self._open_stream)
         self._model = lru_cache(maxsize=1)(self._build)
         self._features: Any = lru_cache(maxsize=15)(lambda *domain: {})
@@ -123,7 +123,7 @@ class Player:
     def _build(self, method: str, source: str, classes: tuple[str, ...]) -> Method:
         model = build(MODELS, method_config(method, source).model, backbone=self._frozen)
         if any(parameter.requires_grad for parameter in self._frozen.parameters()):
-            self._frozen = build(MODELS, self._backbone)  # This method keeps the one that it tunes.
+            self._frozen = build(MODELS, BACKBONE)  # This method keeps the one that it tunes.
         model.to(get_device()).eval().backbone.set_amp(True)
         model.set_classes(classes)
         return model
@@ -154,5 +154,5 @@ class Player:
             for batch in encoding:
                 for (domain, row, _), own in zip(batch['samples'], batch['features'], strict=True):
                     known[domain][row] = own
-        for batch in batches:
-            yield torch.stack([known[domain][row] for domain, row, _ in batch.tolist()])
+        for samples in batches:
+            yield torch.stack([known[domain][row] for domain, row, _ in samples.tolist()])

@@ -55,8 +55,8 @@ VARIANTS = {
     'written_logits': Variant('+ `ensemble`', 'adaprompt_paper', dict(ensemble='logits')),
     'written_loss': Variant('+ `loss`', 'adaprompt_paper', dict(loss='double_softmax')),
     'written_ties': Variant('+ `replace_ties`', 'adaprompt_paper', {'buffer.replace_ties': True}),
-    'plus_from_reset': Variant(
-        "AdaPrompt+ with `'reset'`", 'adaprompt_plus', dict(labels_from='reset')
+    'plus_from_untouched': Variant(
+        "AdaPrompt+ with `'untouched'`", 'adaprompt_plus', dict(labels_from='untouched')
     ),
     'plus_from_tuned': Variant(
         "AdaPrompt+ with `'tuned'`", 'adaprompt_plus', dict(labels_from='tuned')
@@ -237,9 +237,9 @@ TABLES = dict(
     ),
     plus_forms=Table(
         'Severity 5',
-        ['plus_from_tuned', 'plus_from_reset'],
+        ['plus_from_tuned', 'plus_from_untouched'],
         long_streams,
-        ('plus_from_reset', 'CIFAR-10-C'),
+        ('plus_from_untouched', 'CIFAR-10-C'),
         0.3,
         SEEDS,
         decimals=2,

@@ -37,6 +37,11 @@ def _overview(metric: str, subject: str) -> Exhibit:
     return Exhibit(subject, partial(tables.by_condition, metric, subject), per_condition=False)
 
 
+def _auroc(entries: list[Entry]) -> pd.DataFrame:
+    open_sets = [entry for entry in entries if entry.is_open_set]
+    return tables.by_condition('auroc', SUBJECTS['auroc'], open_sets or entries)
+
+
 def _bars(subject: str, against_mean: bool) -> Exhibit:
     return Exhibit(subject, partial(figures.bars, against_mean, subject))
 
@@ -48,7 +53,7 @@ EXHIBITS: dict[str, Exhibit | Series] = dict(
     domains=Exhibit('Accuracy (%)', tables.by_domain),
     gain=_overview('gain', 'Gain over the baseline on the same images (points)'),
     calibration=_overview('calibration_error', 'Expected calibration error (%)'),
-    auroc=_overview('auroc', SUBJECTS['auroc']),
+    auroc=Exhibit(SUBJECTS['auroc'], _auroc, per_condition=False),
     class_accuracy=_overview('mean_class_accuracy', 'Mean per-class accuracy (%)'),
     worst_domain=_overview('worst_domain_accuracy', 'Accuracy on the worst domain (%)'),
     cost=Exhibit('Cost', tables.cost, timed=True),

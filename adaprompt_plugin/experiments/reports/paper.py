@@ -38,8 +38,7 @@ def paper_tables(entries: list[Entry]) -> Iterator[Piece]:
     columns = conditions if len(groups) > 1 else _domains(entries)
     yield _table('', 'accuracy', shared, columns)
     yield _table('calibration', 'calibration_error', shared, columns)
-    if any('auroc' in record for entry in entries for record in entry.records):
-        open_sets = [c for c in columns if any('auroc' in r for e in c.entries for r in e.records)]
+    if open_sets := [c for c in columns if any(entry.is_open_set for entry in c.entries)]:
         yield _table('auroc', 'auroc', shared, open_sets)
     yield _table('cost', 'milliseconds', shared, conditions)
     for number, group in enumerate(groups, 1):

@@ -98,6 +98,10 @@ class Entry:
         return all(self.timing.seconds(record) is not None for record in self.records)
 
     @property
+    def is_open_set(self) -> bool:
+        return any('auroc' in record for record in self.records)
+
+    @property
     def label(self) -> str:
         return f'{self.method} {FEWER_IMAGES}' if self.has_fewer_images else self.method
 

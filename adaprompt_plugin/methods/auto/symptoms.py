@@ -39,7 +39,7 @@ def symptoms(images: Tensor) -> list[str]:
 
     grey = images.mean(dim=1, keepdim=True)
     patches = F.adaptive_avg_pool2d(grey, 16).flatten(1)
-    grey = F.adaptive_avg_pool2d(grey, [min(side, COARSE) for side in grey.shape[2:]])
+    grey = F.adaptive_avg_pool2d(grey, (min(grey.shape[2], COARSE), min(grey.shape[3], COARSE)))
     soft, softer = blur(grey, 1), blur(grey, 2)
     fine, middle = (
         (a - b).square().mean(dim=(1, 2, 3)).sqrt() for a, b in [(grey, soft), (soft, softer)]

@@ -6,4 +6,6 @@ model = dict(
     ),
     buffer=dict(type='ConfidenceBuffer', capacity=64, threshold=0.7),
     optimizer=dict(type='AdamW', lr=0.005),
+    # Tuned prompts would confirm their own mistakes: see docs/methods/adaprompt.md.
+    labels_from='untouched',
 )
