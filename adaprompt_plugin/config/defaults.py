@@ -40,6 +40,8 @@ def resolve(registry: Registry, cfg: Mapping[str, Any]) -> Settings:
     options = {**defaults, **arguments(cls, cfg)}
     if issubclass(cls, Method):
         for key in PARTS.keys() & options.keys():
+            if key == 'optimizer' and options[key] is defaults[key] is None:
+                continue  # The method tunes nothing unless it is given one.
             part = {**_mapping(key, defaults[key]), **_mapping(key, options[key])}
             if key == 'prompts':
                 part.setdefault('type', 'PromptEnsemble')

@@ -25,7 +25,7 @@ from ..upgrades.old_files import as_it_began, former_form
 from ..utils.errors import UserError, blaming
 from ..utils.log import warn
 from .hook import adaptation_hook, stream_loader
-from .snapshots import settings_so_far
+from .snapshots import method_so_far
 
 PREAMBLE = ('\n---', 'Config:', 'Hooks will be executed')
 DEFAULTS = dict(test_cfg={}, test_evaluator=[], randomness=dict(seed=None), log_level='INFO')
@@ -58,9 +58,9 @@ class StreamRunner(Runner):
         if int(os.environ.get('SLURM_RESTART_COUNT', 0)):
             own['resume'] = True
         resumes = own.get('resume') and isinstance(own['model'], dict)
-        if resumes and (then := settings_so_far(Path(own['work_dir']))):
+        if resumes and (then := method_so_far(Path(own['work_dir']))):
             model, kind = own['model'], find_class(MODELS, own['model']).__name__
-            model.update(as_it_began(model, then['method']) | former_form(model, kind, [then]))
+            model.update(as_it_began(model, then) | former_form(model, kind, [then]))
         runner = super().from_cfg(own)
         if unused := [key for key in TRAINING_KEYS if cfg.get(key) is not None]:
             warn(f'A test of a stream has no use for {", ".join(unused)}. Leave that out.')

@@ -28,11 +28,11 @@ def describe_change(changed: dict[str, tuple[Any, Any]]) -> str:
     return f'{key}={then!r:.80}, not {now!r:.80}{rest}'
 
 
-def settings_so_far(work_dir: Path) -> Settings:
-    """The settings of a work directory's snapshots. `Snapshots` reports one that is damaged."""
+def method_so_far(work_dir: Path) -> Settings:
+    """The method of a work directory's snapshots. `Snapshots` reports one that is damaged."""
     for path in sorted((work_dir / SNAPSHOTS).glob(SNAPSHOT_NAMES)):
         with suppress(UserError):
-            return read_tensors(path, KIND, FORMAT)['settings']
+            return read_tensors(path, KIND, FORMAT)['settings']['method']
     return {}
 
 

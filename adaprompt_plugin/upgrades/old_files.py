@@ -48,14 +48,13 @@ def as_it_began(model: Values, then: Values) -> Values:
     return dict(probes=FORMER_PROBES, stages=[s for s in stages if s.get('type') not in SAFEGUARDS])
 
 
-def former_form(model: Values, kind: str, runs: Iterable[Values]) -> Values:
-    """The option with which the config `model`, of the type `kind`, continues these runs.
+def former_form(model: Values, kind: str, begun: Iterable[Values]) -> Values:
+    """The option with which the config `model`, of the type `kind`, continues the methods `begun`.
 
-    The config `adaprompt` had 'tuned' in the releases whose protocols had no `unknown`. They knew
-    no 'untouched', so that value comes from today's config, and not from an old one of the user's.
+    The config `adaprompt` had 'tuned'. Earlier releases knew no 'untouched', so that value comes
+    from today's config, and not from an old one of the user's.
     """
-    former = (run['method'] for run in runs if 'unknown' not in run['protocol'])
-    tuned = (m.get('labels_from') == 'tuned' for m in former if m['type'] == kind)
+    tuned = (method.get('labels_from') == 'tuned' for method in begun if method['type'] == kind)
     return (
         dict(labels_from='tuned') if model.get('labels_from') == 'untouched' and any(tuned) else {}
     )
@@ -193,11 +192,12 @@ def former_sample_order(rows: Iterable[int], paths: Sequence[str]) -> list[int]:
 # Sweeps.
 
 
-def settings_of_runs(folder: Path, index: Mapping[str, Values]) -> list[Values]:
-    """The settings of a sweep's units as they were stored. The first release had no index."""
-    records = map(_read, folder.glob('*/results.json'))
+def former_methods(folder: Path, index: Mapping[str, Values]) -> list[Values]:
+    """The methods that earlier releases ran in a sweep. Their protocols had no `unknown`."""
+    records = map(_read, folder.glob('*/results.json'))  # The first release had no index.
     stored = [*index.values(), *(record.get('settings') for record in records)]
-    return [run for run in stored if isinstance(run, dict) and {'method', 'protocol'} <= run.keys()]
+    runs = (run for run in stored if isinstance(run, dict) and {'method', 'protocol'} <= run.keys())
+    return [run['method'] for run in runs if 'unknown' not in run['protocol']]
 
 
 class FormerUnits:

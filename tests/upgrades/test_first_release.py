@@ -81,6 +81,15 @@ def test_a_finished_run_resumes_without_work(user, name):
     assert_holds(read_run(folder), read_run(f'stored/runs/{name}'))
 
 
+def test_a_stopped_run_keeps_its_form_under_todays_config_however_often_it_resumes(user):
+    folder, flags = Path('stored/stopped/adaprompt'), uses.RUNS['adaprompt'].split(' ', 1)[1]
+    for _ in range(2):
+        command(f'test adaprompt_cifar10c {flags} --resume --work-dir {folder}')
+        assert_holds(read_run(folder), read_run('stored/runs/adaprompt'))
+        (folder / 'snapshots/stream-000.pth').unlink()  # Only today's snapshots are left.
+        (folder / 'results.json').unlink()
+
+
 def test_the_config_in_stored_results_runs_as_it_is(user):
     record = json.loads(Path('stored/runs/plus_sorted/results.json').read_text())
     Path('saved.py').write_text(record['config'])

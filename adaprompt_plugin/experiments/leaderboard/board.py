@@ -1,7 +1,9 @@
 """The leaderboard's commands: run what the records lack, draw the tables, and check a cell."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,7 +14,7 @@ from ...utils.files import digest, write_bytes
 from .data import Data
 from .drawing import Records, Scores, draw, redrawn
 from .layout import Job, Table
-from .playing import Player, settings_digest
+from .playing import Player, settings_digest, takes_pixels
 from .records import add_record, key_of, read_records
 from .tables import TABLES
 
@@ -36,7 +38,15 @@ class Board:
 
     def compare(self, configs: Sequence[str], tables: Sequence[str]) -> str:
         """Run these configs alone, and return the tables with a row for each."""
-        chosen = _tables(tables)
+        for table, config in product(chosen := _tables(tables), configs):
+            source = table.jobs()[0].stream.source
+            if takes_pixels(config, source) and not any(
+                takes_pixels(m, source) for m in table.methods
+            ):
+                raise UserError(
+                    f'{config} cannot share features, and {table.title} is for those that do. '
+                    'Give --tables pixels, or costliest.'
+                )
         self._fill(self.work_dir / RECORDS, flatten(table.jobs(configs) for table in chosen))
         records = read_records(self.work_dir / RECORDS) | read_records(self.docs / RECORDS)
         drawn = (draw(t, records, [c for c in configs if c not in t.methods]) for t in chosen)
@@ -78,19 +88,17 @@ class Board:
         return agrees
 
     def _fill(self, path: Path, jobs: Iterable[Job]) -> None:
-        """Several processes may do this at once. Each skips the runs that another has taken."""
+        """Several processes may do this at once. A run that another has taken is left for last."""
         (locks := self.work_dir / 'locks').mkdir(parents=True, exist_ok=True)
         # In this order a source's features, and then a method's texts, stay in memory.
         jobs = sorted(dict.fromkeys(jobs), key=lambda job: (job.stream.source, job.method))
         records = read_records(path)
         jobs = [job for job in jobs if not _is_done(job, records)]
-        for number, job in enumerate(jobs, 1):
-            try:
-                lock = FileLock(locks / digest(key_of(job))).acquire(blocking=False)
-            except Timeout:
+        for waits, (number, job) in product([False, True], enumerate(jobs, 1)):
+            if _is_done(job, records):
                 continue
-            with lock:
-                if not _is_done(job, read_records(path)):
+            with suppress(Timeout), FileLock(locks / digest(key_of(job))).acquire(blocking=waits):
+                if not _is_done(job, records := read_records(path)):
                     add_record(path, record := self.player.play(job), locks)
                     mean = sum(record.accuracies) / len(record.accuracies)
                     about = f'{job.method} on {job.stream}, seed {job.seed}'

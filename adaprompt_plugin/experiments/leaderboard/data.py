@@ -46,7 +46,8 @@ class Data:
             damage_photos(self._given(f'../real/{name}'), out)
         else:
             command = [sys.executable, self._given('make_cifar_c.py'), kind, out, '--images', name]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)  # type: ignore[arg-type]
+            if subprocess.run(list(map(str, command)), stdout=subprocess.DEVNULL).returncode:
+                raise UserError(f'{command[1]} failed, as shown above. Mend that, and run again.')
 
     def _given(self, name: str) -> Path:
         if not self._reference:

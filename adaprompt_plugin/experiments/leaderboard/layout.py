@@ -19,6 +19,7 @@ class Stream(NamedTuple):
     severity: int | None = None
     domains: tuple[str, ...] = ()  # In the order in which they are played. Empty for a real set.
     classes: int | None = None  # For the protocol `few_classes`.
+    int8: bool = True  # If False, the methods on features encode as precisely as the others.
 
     def __str__(self) -> str:
         """The stream's name in the records."""

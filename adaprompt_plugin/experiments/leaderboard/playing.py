@@ -5,7 +5,6 @@ write no work directory, which would take longer than most of the methods.
 """
 
 import time
-from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.device import get_device
+from more_itertools import consume
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -24,7 +24,7 @@ from ...evaluation.record import score_domains, summarise
 from ...methods import Method
 from ...methods.core.state import State
 from ...predict.method_config import model_section, read_method
-from ...registry import MODELS, build
+from ...registry import MODELS, build, find_class
 from ...streams.loading import StreamLoader
 from ...streams.plan import join, plan_streams
 from ...streams.sampler import StreamSampler
@@ -62,6 +62,12 @@ def settings_digest(method: str, source: str) -> str:
     return digest([settings, cfg.batch_size, code and code.digest])[:8]
 
 
+def takes_pixels(method: str, source: str) -> bool:
+    """Whether the method encodes every image itself, instead of sharing stored features."""
+    cls = find_class(MODELS, model := method_config(method, source).model)
+    return cls.tunes_image_tower or resolve(MODELS, model).get('views', cls.views) > 1
+
+
 class Player:
     """Methods run with `--amp`. Those on features get the ones that `--fast` stores."""
 
@@ -79,17 +85,20 @@ class Player:
         classes = tuple(protocol.known(worded_classes_of(dataset)))
         model = self._model(job.method, job.stream.source, classes)
         loader = self._loader(job, model)
-        seconds, batches = 0.0, self._batches(job, loader)
+        if job.stream.int8 and loader.uses_cache():
+            batches = iter(self._stored_batches(job, loader))
+        else:
+            batches = (batch.get('pixels', batch.get('features')) for batch in loader)
+        started = time.process_time()
         for stream in loader.streams:
             State(model).restart()
             while not stream.finished:
                 if stream.position in stream.resets:
                     model.reset()
-                inputs, started = next(batches), time.process_time()
-                confidence, predicted = model.step(inputs).softmax(dim=-1).cpu().max(dim=-1)
-                seconds += time.process_time() - started
+                confidence, predicted = model.step(next(batches)).softmax(dim=-1).cpu().max(dim=-1)
                 stream.record(predicted=predicted.numpy(), confidence=confidence.numpy())
-        batches.close()
+        seconds = time.process_time() - started
+        consume(batches)  # At its end, a loader stores the features that it has encoded.
         columns = join(loader.streams)
         columns |= dict.fromkeys(('before', 'updates', 'seconds'), np.zeros_like(columns['row']))
         scores = score_domains(columns, [domain.name for domain in loader.samples.domains])
@@ -134,12 +143,7 @@ class Player:
         source = DataLoader(dataset, size, sampler=StreamSampler(dataset))
         return StreamLoader(source, model, protocol, job.seed, given=())
 
-    def _batches(self, job: Job, loader: StreamLoader) -> Any:
-        if not loader.uses_cache():
-            return (batch.get('pixels', batch.get('features')) for batch in loader)
-        return self._stored_batches(job, loader)
-
-    def _stored_batches(self, job: Job, loader: StreamLoader) -> Iterator[Tensor]:
+    def _stored_batches(self, job: Job, loader: StreamLoader) -> list[Tensor]:
         stream, batches = job.stream, [b for s in loader.streams for b in s.batches()]
         known = [
             self._features(stream.source, stream.severity, domain.name)
@@ -154,5 +158,4 @@ class Player:
             for batch in encoding:
                 for (domain, row, _), own in zip(batch['samples'], batch['features'], strict=True):
                     known[domain][row] = own
-        for samples in batches:
-            yield torch.stack([known[domain][row] for domain, row, _ in samples.tolist()])
+        return [torch.stack([known[d][row] for d, row, _ in own.tolist()]) for own in batches]

@@ -114,7 +114,9 @@ def heading(domain: str, marked: Collection[str]) -> str:
 
 
 def photographs(name: str) -> Table:
-    stream = Stream(f'photos/{name}', PHOTOS, domains=tuple(d.__name__ for d in DAMAGES))
+    stream = Stream(
+        f'photos/{name}', PHOTOS, domains=tuple(d.__name__ for d in DAMAGES), int8=False
+    )
     four = tuple(domain for domain in stream.domains if domain != 'motion_blur')
     columns = by_domain(stream, marked=('fog', 'jpeg_compression'))
     columns['Mean without motion'] = Column([stream], domains=four)
@@ -128,8 +130,8 @@ paper_row = Stream('cifar10/10000', 10_000, severity=3, domains=ALL)
 impulses = paper_row._replace(domains=('impulse_noise',))
 long_streams = {f'CIFAR-{n}-C': Column([cifar(n, 2000)]) for n in (10, 100)}
 designed_on, held_out = (cifar(10, SHORT, domains=own) for own in (DESIGN, HELD_OUT))
-two_corruptions, mixed = cifar(10, 600, domains=('shot_noise', 'snow')), cifar(100, 100, 'mixed')
-few_images = cifar(10, 8, 'mixed')
+two_corruptions, mixed = cifar(10, 400, domains=('shot_noise', 'snow')), cifar(100, 100, 'mixed')
+few_images = cifar(10, 6, 'mixed')
 
 TABLES = dict(
     paper=Table(
@@ -179,7 +181,8 @@ TABLES = dict(
     ),
     costliest=Table(
         'Method',
-        ['zeroshot', 'auto', *ON_PIXELS, *COSTLIEST],
+        # Tent, SAR and BATCLIP would predict so few images before their first update.
+        ['zeroshot', 'auto', 'mint', 'panda', 'ramen', 'auto_tower', *COSTLIEST],
         {
             'CIFAR-10-C, mixed': Column([few_images]),
             'ECE': Column([few_images], 'calibration_error'),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...config.defaults import Settings
 from ...config.description import with_defaults
-from ...upgrades.old_files import FormerUnits, former_form, settings_of_runs
+from ...upgrades.old_files import FormerUnits, former_form, former_methods
 from ...utils.errors import UserError
 from ...utils.files import digest
 from ..sweep_folder import UNITS_FOLDER, Index, read_index, units_in, update_index
@@ -26,11 +26,11 @@ class UnitKeys:
         self.with_changed_code: set[str] = set()  # New units that differ from old ones by code.
         self.in_former_form: set[str] = set()  # The types that keep an earlier release's default.
         self._added: Index = {}
-        self._earlier_runs = settings_of_runs(folder / UNITS_FOLDER, self._index)
+        self._former_methods = former_methods(folder / UNITS_FOLDER, self._index)
 
     def form_so_far(self, model: Settings, kind: str) -> Settings:
         """The options that keep a method in the form in which this sweep began."""
-        if options := former_form(model, kind, self._earlier_runs):
+        if options := former_form(model, kind, self._former_methods):
             self.in_former_form.add(kind)
         return options
 

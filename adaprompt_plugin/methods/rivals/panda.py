@@ -44,9 +44,10 @@ class Panda(Method):
         self.optimizer = self.optimizer_cfg and self.build_optimizer(self.optimizer_cfg)
 
     def adapt_and_classify(self, pixels: Tensor) -> Tensor:
+        features = self.backbone.features(pixels)
         if len(pixels) > 1:  # The mosaic of one image would be that image.
             self.offset = self.backbone.features(self._mosaics(pixels)).mean(dim=0)
-        logits = self.classify(pixels)
+        logits = self.zero_shot(features - self.beta * self.offset)
         self.offset = self.offset.detach()
         if self.optimizer:
             self.descend(entropy(logits).mean(), self.optimizer)

@@ -4,11 +4,14 @@ import re
 import runpy
 import shutil
 import sys
+import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from photos import write_photos
 from PIL import Image
 from small import REPOSITORY, read_results, shipped_methods, write_cifar_c
@@ -19,6 +22,7 @@ from adaprompt_plugin.experiments.leaderboard.board import RECORDS, Board
 from adaprompt_plugin.experiments.leaderboard.data import Data
 from adaprompt_plugin.experiments.leaderboard.layout import Column, Job, Stream, Table
 from adaprompt_plugin.experiments.leaderboard.records import Record, key_of, read_records
+from adaprompt_plugin.utils.files import digest
 
 DOCS = REPOSITORY / 'docs/measurements'
 STREAM = Stream('cifar10/40', 32, severity=5, domains=('fog', 'snow'))
@@ -53,7 +57,9 @@ def test_the_records_are_those_of_the_tables_and_of_todays_configs():
 
 
 def test_every_shipped_method_is_on_the_board():
-    on_board = {*tables.TABLES['cifar10'].methods, *tables.TABLES['costliest'].methods}
+    on_board = {
+        m for name in ('cifar10', 'pixels', 'costliest') for m in tables.TABLES[name].methods
+    }
     assert on_board == set(shipped_methods())
 
 
@@ -80,6 +86,7 @@ def forget_configs():
     ('method', 'protocol', 'flags'),
     [
         *(('tda', protocol, ['--fast']) for protocol in tables.PROTOCOLS.values()),
+        ('panda', 'reset', []),
         ('mint', 'reset', []),
         ('zero', 'mixed', []),
     ],
@@ -132,6 +139,24 @@ def test_a_users_method_runs_alone_and_again_when_it_changes(small, capfd):
     forget_configs()
     small.compare(['mine.py'], [])
     assert runs(capfd) == ['mine.py'] * 2 and Path('docs', RECORDS).read_bytes() == ours
+
+
+def test_a_comparison_waits_for_the_run_that_another_process_has_taken(small):
+    small.run([])
+    Path('mine.py').write_text("model = dict(type='TDA')")
+    taken = threading.Event()
+
+    def hold():
+        with FileLock(Path('work/locks', digest(key_of(Job(STREAM, 'mine.py', 0))))):
+            taken.set(), time.sleep(0.5)
+
+    threading.Thread(target=hold).start(), taken.wait()
+    assert '| mine |' in small.compare(['mine.py'], [])
+
+
+def test_a_method_on_pixels_is_kept_from_the_long_tables(small):
+    with pytest.raises(UserError, match='Give --tables pixels'):
+        small.compare(['tent'], [])
 
 
 def test_a_check_notices_a_record_that_cannot_be_made_again(small, capfd):
