@@ -74,7 +74,7 @@ def test_ramen_refuses_a_tower_without_layer_norms(tmp_path):
 def step_and_mosaics(model, pixels):
     seen = []
     with model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        return model.step(pixels), seen[0]
+        return model.step(pixels), seen[-1]
 
 
 def test_panda_takes_each_cell_from_the_same_place_of_some_image(fitted_clip):
