@@ -47,7 +47,9 @@ class Board:
                     f'{config} cannot share features, and {table.title} is for those that do. '
                     'Give --tables pixels, or costliest.'
                 )
-        self._fill(self.work_dir / RECORDS, flatten(table.jobs(configs) for table in chosen))
+        jobs = list(flatten(table.jobs(configs) for table in chosen))
+        self._fill(self.work_dir / RECORDS, jobs)
+        self._fill(self.work_dir / RECORDS, jobs, waits=True)
         records = read_records(self.work_dir / RECORDS) | read_records(self.docs / RECORDS)
         drawn = (draw(t, records, [c for c in configs if c not in t.methods]) for t in chosen)
         return '\n'.join(drawn)
@@ -87,18 +89,16 @@ class Board:
         )
         return agrees
 
-    def _fill(self, path: Path, jobs: Iterable[Job]) -> None:
-        """Several processes may do this at once. A run that another has taken is left for last."""
+    def _fill(self, path: Path, jobs: Iterable[Job], waits: bool = False) -> None:
+        """Several processes may do this at once. Each skips the others' runs, unless it `waits`."""
         (locks := self.work_dir / 'locks').mkdir(parents=True, exist_ok=True)
         # In this order a source's features, and then a method's texts, stay in memory.
         jobs = sorted(dict.fromkeys(jobs), key=lambda job: (job.stream.source, job.method))
         records = read_records(path)
         jobs = [job for job in jobs if not _is_done(job, records)]
-        for waits, (number, job) in product([False, True], enumerate(jobs, 1)):
-            if _is_done(job, records):
-                continue
+        for number, job in enumerate(jobs, 1):
             with suppress(Timeout), FileLock(locks / digest(key_of(job))).acquire(blocking=waits):
-                if not _is_done(job, records := read_records(path)):
+                if not _is_done(job, read_records(path)):
                     add_record(path, record := self.player.play(job), locks)
                     mean = sum(record.accuracies) / len(record.accuracies)
                     about = f'{job.method} on {job.stream}, seed {job.seed}'

@@ -63,8 +63,6 @@ VARIANTS = {
     ),
     'plus_no_discriminant': Variant('No discriminant', 'adaprompt_plus', dict(discriminant=0)),
     'plus_no_tuning': Variant('No prompt tuning', 'adaprompt_plus', dict(tune=False)),
-    'filters_only': Variant('AutoTower, filters alone', 'auto_tower', dict(budget=1.025)),
-    'cheapest_tower': Variant('AutoTower at budget 0.4', 'auto_tower', dict(budget=0.4)),
 }
 TITLES = ON_FEATURES | ON_PIXELS | COSTLIEST | {name: v.title for name, v in VARIANTS.items()}
 PROTOCOLS = {
@@ -75,7 +73,8 @@ PROTOCOLS = {
     'Mixed': 'mixed',
     'Open set': 'open_set',
 }
-SHORT = 256  # The number of images from each corruption, where all methods run.
+SHORT = {10: 256, 100: 192}  # The number of images from each corruption, where all methods run.
+REAL = 384  # And from each real set.
 
 
 def cifar(
@@ -85,7 +84,7 @@ def cifar(
     return Stream(f'cifar{classes}/2000', limit, protocol, 5, domains, few)
 
 
-def real(name: str, protocol: str = 'reset', limit: int = 500) -> Stream:
+def real(name: str, protocol: str = 'reset', limit: int = REAL) -> Stream:
     few = FEW[name] if protocol == 'few_classes' else None
     return Stream(f'real/{name}', limit, protocol, classes=few)
 
@@ -124,19 +123,19 @@ def photographs(name: str) -> Table:
     return Table(f'`{name}`', methods, columns, ('auto_tower', 'Defocus blur'), 3)
 
 
-FORMS = 'zeroshot', 'adaprompt', 'adaprompt_paper'
 TOWER = 'zeroshot', 'auto', 'auto_tower'
 paper_row = Stream('cifar10/10000', 10_000, severity=3, domains=ALL)
 impulses = paper_row._replace(domains=('impulse_noise',))
 long_streams = {f'CIFAR-{n}-C': Column([cifar(n, 2000)]) for n in (10, 100)}
-designed_on, held_out = (cifar(10, SHORT, domains=own) for own in (DESIGN, HELD_OUT))
+designed_on, held_out = (cifar(10, SHORT[10], domains=own) for own in (DESIGN, HELD_OUT))
 two_corruptions, mixed = cifar(10, 400, domains=('shot_noise', 'snow')), cifar(100, 100, 'mixed')
+five = cifar(10, 2000, domains=DESIGN)
 few_images = cifar(10, 6, 'mixed')
 
 TABLES = dict(
     paper=Table(
         'Severity 3',
-        FORMS,
+        ['zeroshot', 'adaprompt'],
         by_domain(paper_row) | dict(Mean=Column([paper_row])),
         ('adaprompt', 'Impulse noise'),
         1,
@@ -145,11 +144,16 @@ TABLES = dict(
         decimals=2,
     ),
     forms=Table(
-        'Severity 5', FORMS, long_streams, ('adaprompt', 'CIFAR-10-C'), 0.3, SEEDS, decimals=2
+        'Severity 5',
+        ['zeroshot', 'adaprompt_paper', 'adaprompt'],
+        long_streams,
+        ('zeroshot', 'CIFAR-10-C'),
+        0.3,
+        decimals=2,
     ),
     **{
         f'cifar{n}': by_protocol(
-            f'CIFAR-{n}-C', {name: [cifar(n, SHORT, own)] for name, own in PROTOCOLS.items()}
+            f'CIFAR-{n}-C', {name: [cifar(n, SHORT[n], own)] for name, own in PROTOCOLS.items()}
         )
         for n in (10, 100)
     },
@@ -159,7 +163,7 @@ TABLES = dict(
     sets=Table(
         'Shuffled',
         [*ON_FEATURES],
-        by_set(500),
+        by_set(REAL),
         ('tda', '`neu_steel`'),
         1,
         SEEDS,
@@ -207,21 +211,13 @@ TABLES = dict(
     ),
     caltech=photographs('caltech101'),
     pacs=photographs('pacs/photo'),
-    clean=Table('Set', TOWER, by_set(SHORT), ('auto_tower', '`intel_scenes`'), 3, sideways=True),
-    tower_parts=Table(
-        'CIFAR-10-C',
-        ['auto_unrestrained', 'filters_only', 'auto_tower', 'cheapest_tower'],
-        by_domain(designed_on) | dict(Mean=Column([designed_on]), ms=Column([designed_on], 'ms')),
-        ('filters_only', 'Fog'),
-        3,
-    ),
+    clean=Table('Set', TOWER, by_set(192), ('auto_tower', '`intel_scenes`'), 3, sideways=True),
     adaprompt_parts=Table(
         'CIFAR-10-C',
         ['neither', 'ensemble_only', 'tuning_only', 'adaprompt'],
-        by_domain(five := cifar(10, 2000, domains=DESIGN)) | dict(Mean=Column([five])),
+        by_domain(five) | dict(Mean=Column([five])),
         ('tuning_only', 'Fog'),
         1,
-        SEEDS,
     ),
     form_options=Table(
         'Impulse noise',
@@ -236,21 +232,19 @@ TABLES = dict(
         dict(Accuracy=Column([impulses]), ECE=Column([impulses], 'calibration_error')),
         ('adaprompt', 'Accuracy'),
         1,
-        SEEDS,
     ),
     plus_forms=Table(
         'Severity 5',
         ['plus_from_tuned', 'plus_from_untouched'],
-        long_streams,
+        {'CIFAR-10-C': long_streams['CIFAR-10-C']},
         ('plus_from_untouched', 'CIFAR-10-C'),
         0.3,
-        SEEDS,
         decimals=2,
     ),
     plus_parts=Table(
         'CIFAR-10-C',
         ['zeroshot', 'adaprompt', 'adaprompt_plus', 'plus_no_discriminant', 'plus_no_tuning'],
-        {name: Column([cifar(10, SHORT, PROTOCOLS[name])]) for name in [*PROTOCOLS][:3]},
+        {name: Column([cifar(10, SHORT[10], PROTOCOLS[name])]) for name in [*PROTOCOLS][:3]},
         ('plus_no_tuning', 'Few classes'),
         0.5,
         SEEDS,
