@@ -14,7 +14,7 @@ import numpy as np
 
 from ..backbones.loading.weights import Weights
 from ..datasets import Domain
-from ..methods.core.description import adopted_options, describe_model
+from ..methods.core.description import describe_model
 from ..registry import DATASETS, MODELS
 from ..streams.loading import STOCK_COLLATES, StreamLoader
 from ..streams.protocol import Protocol
@@ -101,9 +101,8 @@ class RunDescription:
         """`settings`, made exact by the loaded model and data. `results.json` stores these."""
         model, backbone = describe_model(loader.model), loader.model.backbone
         prompts = {**self.method.get('prompts', {}), 'templates': model['templates']}
-        adopted = {k: v for k, v in adopted_options(loader.model).items() if k in self.method}
         loaded = dict(
-            method={'type': model['method'], **self.method, **adopted, 'prompts': prompts},
+            method={'type': model['method'], **self.method, 'prompts': prompts},
             backbone=dict(model['backbone'], preprocess=backbone.preprocess_cfg),
             dataset=self.dataset or dict(type=type(loader.dataset).__name__),
             order=loader.order_name,

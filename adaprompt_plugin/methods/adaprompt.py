@@ -21,20 +21,18 @@ TEMPLATES = ['an image of a {}.', 'a colorful image of a {}.', 'a noisy picture 
 class AdaPrompt(Method):
     """Tunes an ensemble of prompts on a buffer of confident, class-balanced samples.
 
-    The class's defaults are the paper's text. The config `adaprompt` changes `labels_from`, which
-    reaches the paper's figure. Changing the last four options gives the released code's form.
+    The defaults follow the paper's text, and the config `adaprompt` lets the buffer grow. Changing
+    the last four options gives the released code's form.
 
     Args:
         tune: False leaves the ensemble as it is (Table 4).
         ensemble: Average the prompts' 'probabilities' or their 'logits'.
-        labels_from: Pseudo-label with the 'tuned' prompts, the 'untouched' ones, or those of the
-            last 'reset', which are untouched unless `reset_keeps_prompts` is set.
+        labels_from: Pseudo-label with the 'tuned' prompts, or with those of the last 'reset'.
         loss: 'nll' of the ensemble, or 'double_softmax', which reads its probabilities as logits.
         reset_keeps_prompts: Whether tuned prompts outlive `reset`.
     """
 
     saved_options = ('ensemble',)
-    adopted_options = ('labels_from',)
     bears_merged_tokens = True
 
     def __init__(
@@ -51,7 +49,7 @@ class AdaPrompt(Method):
         **kwargs: Any,
     ) -> None:
         require_choice('ensemble', ensemble, ['probabilities', 'logits'])
-        require_choice('labels_from', labels_from, ['tuned', 'untouched', 'reset'])
+        require_choice('labels_from', labels_from, ['tuned', 'reset'])
         require_choice('loss', loss, ['nll', 'double_softmax'])
         require_flags(tune=tune, reset_keeps_prompts=reset_keeps_prompts)
         super().__init__(backbone, {'templates': TEMPLATES, **(prompts or {})}, **kwargs)
@@ -72,8 +70,7 @@ class AdaPrompt(Method):
     def adapt(self, features: Tensor) -> None:
         if not self.tune:
             return
-        fixed = dict(untouched=self.prompts.untouched, reset=self.text_at_reset)
-        text = self.prompts().detach() if self.labels_from == 'tuned' else fixed[self.labels_from]
+        text = self.prompts().detach() if self.labels_from == 'tuned' else self.text_at_reset
         confidences, labels = self.log_probabilities(features, text).exp().max(dim=-1)
         self.buffer.add(features, labels, confidences)
 

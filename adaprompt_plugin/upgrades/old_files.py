@@ -51,13 +51,19 @@ def as_it_began(model: Values, then: Values) -> Values:
 def former_form(model: Values, kind: str, begun: Iterable[Values]) -> Values:
     """The option with which the config `model`, of the type `kind`, continues the methods `begun`.
 
-    The config `adaprompt` had 'tuned'. Earlier releases knew no 'untouched', so that value comes
-    from today's config, and not from an old one of the user's.
+    Earlier releases had no `GrowingBuffer`, so it comes from today's config, and not the user's.
     """
-    tuned = (method.get('labels_from') == 'tuned' for method in begun if method['type'] == kind)
-    return (
-        dict(labels_from='tuned') if model.get('labels_from') == 'untouched' and any(tuned) else {}
-    )
+    theirs = [
+        (method.get('buffer') or {}).get('type') for method in begun if method['type'] == kind
+    ]
+    buffer = model.get('buffer') or {}
+    if (
+        'ConfidenceBuffer' in theirs
+        and buffer.get('type') == 'GrowingBuffer'
+        and 'growth' not in buffer
+    ):
+        return dict(buffer=dict(buffer, type='ConfidenceBuffer'))
+    return {}
 
 
 def without_safeguards(stages: Sequence[str]) -> list[str]:
@@ -82,21 +88,11 @@ def upgrade_state_file(saved: Values) -> Values:
             settings['stages'][5:5] = [dict(type=name) for name in SAFEGUARDS]
         else:
             saved['settings'] = upgrade_method(settings)
-    if 'adopted' not in saved:
-        saved['adopted'] = _former_form(saved)
     saved['state'].setdefault('value_ranges', {})
     for stage in saved['state'].get('stages', {}).get('stages', {}).values():
         if {'features', 'labels'} <= stage.keys():  # Taught images were known only by features.
             stage.setdefault('fingerprints', [''] * len(stage['labels']))
     return saved
-
-
-def _former_form(saved: Values) -> Values:
-    """Who gave AdaPrompt's pseudo-labels. Without settings, the ensemble tells the forms apart."""
-    if 'text_at_reset' not in saved['state']['remembered']:
-        return {}
-    guess = 'reset' if saved['options'].get('ensemble') == 'logits' else 'tuned'
-    return dict(labels_from=(saved['settings'] or {}).get('labels_from', guess))
 
 
 def upgrade_snapshot(snapshot: Values, model: Any) -> Values:

@@ -112,10 +112,7 @@ def test_adaprompt_takes_the_papers_steps(backbone):
     assert not torch.allclose(tuned, model.predict_untouched(images), atol=1e-2)
 
 
-@pytest.mark.parametrize(
-    ('source', 'by'),
-    [('tuned', 'predict'), ('untouched', 'predict_untouched'), ('reset', 'predict_untouched')],
-)
+@pytest.mark.parametrize(('source', 'by'), [('tuned', 'predict'), ('reset', 'predict_untouched')])
 def test_pseudo_labels_come_from_the_chosen_prompts(backbone, source, by):
     options = {'buffer.capacity': 1, 'buffer.threshold': 0, 'labels_from': source}
     model = build_method('adaprompt', backbone, CLASSES, **options)
@@ -186,18 +183,16 @@ def test_zero_shot_averages_the_templates_unit_features(backbone):
     torch.testing.assert_close(model.step(images), expected)
 
 
-@pytest.mark.parametrize(
-    ('made', 'opened'), [('adaprompt_paper', 'adaprompt'), ('adaprompt', 'adaprompt_paper')]
-)
-def test_a_state_goes_on_in_the_form_that_made_it(backbone, tmp_path, warned, made, opened):
+@pytest.mark.parametrize('made', ['adaprompt_paper', 'adaprompt'])
+def test_a_state_goes_on_in_the_form_that_made_it(backbone, tmp_path, warned, made):
     def play(model, seed):
         return torch.cat([model.step(batch) for batch in randn(48, DIM, seed=seed).split(8)])
 
     options = {'buffer.capacity': 4, 'buffer.threshold': 0}
     play(model := build_method(made, backbone, CLASSES, **options), seed=0)
-    model.save_state(tmp_path / 'state.pth')
-    (resumed := build_method(opened, backbone, CLASSES, **options)).load_state(
-        tmp_path / 'state.pth'
-    )
+    model.save_state(path := tmp_path / 'state.pth')
+    (resumed := build_method('adaprompt', backbone, CLASSES, **options)).load_state(path)
+    resumed.reset()
     assert torch.equal(play(resumed, seed=1), play(model, seed=1))
-    assert f'labels_from={model.labels_from!r}, and goes on with that' in str(warned)
+    assert (len(resumed.buffer) > 4) == (made == 'adaprompt')
+    assert str(warned).count('growth=0, and keeps that') == (made == 'adaprompt_paper')

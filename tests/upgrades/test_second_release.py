@@ -225,14 +225,14 @@ def test_a_new_option_refuses_no_snapshot_or_state_unless_it_is_set(then, adapro
 
 def forms_in(folder):
     results = load_results(folder)
-    return set(results[results.method == 'adaprompt']['model.labels_from'])
+    return set(results[results.method == 'adaprompt']['model.buffer.type'])
 
 
 def test_its_sweep_keeps_its_form_of_adaprompt_in_new_streams_too(then, adaprompt, tiny_clip):
     flags = '--methods', 'adaprompt', '--backbone', tiny_clip
     for seeds in [0], [0, 1]:
         out, to_do = sweep_again(adaprompt, 'every_method', *flags, '--seeds', *seeds)
-        assert to_do == 1 and "AdaPrompt keeps labels_from='tuned'" in out
-        assert forms_in('second/sweeps/every_method') == {'tuned'}
+        assert to_do == 1 and 'AdaPrompt keeps the ConfidenceBuffer' in out
+        assert forms_in('second/sweeps/every_method') == {'ConfidenceBuffer'}
     command(f'sweep {second_uses.SWEEPS["every_method"]} {shlex.join(flags)} --work-dir new')
-    assert forms_in('new') == {'untouched'}
+    assert forms_in('new') == {'GrowingBuffer'}

@@ -143,13 +143,20 @@ def _projected(tower: Any, x: Tensor) -> Tensor:
 
 
 def _through_blocks(blocks: list[Block], tree: Tree, x: Tensor, mask: Tensor) -> Tensor:
+    # On a CPU, the backward pass of attention is ten times slower in bfloat16.
+    attention = _attend_in_float32 if x.is_cpu and x.requires_grad else attend
     for block in blocks:
         query, key, value = block.heads(tree.in_rows(block.project(x[None]).squeeze(0)))
-        attended = tree.at_nodes(attend(query, key, value, mask.to(query.dtype)))
+        attended = tree.at_nodes(attention(query, key, value, mask.to(query.dtype)))
         if block is blocks[-1]:  # From here on, no token sees another.
             x, attended = take(x, tree.ends), take(attended, tree.ends)
         x = block.add_mlp(block.add_attended(x[None], attended[None])).squeeze(0)
     return x
+
+
+def _attend_in_float32(*tensors: Tensor) -> Tensor:
+    with torch.autocast('cpu', enabled=False):
+        return attend(*(tensor.float() for tensor in tensors))
 
 
 def _substitute(embeddings: Tensor, slots: Tensor, context: Tensor) -> Tensor:

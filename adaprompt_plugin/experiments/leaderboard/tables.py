@@ -52,15 +52,13 @@ VARIANTS = {
     'neither': Variant('One prompt', 'adaprompt', dict(BEST_PROMPT, tune=False)),
     'ensemble_only': Variant('Three prompts', 'adaprompt', dict(tune=False)),
     'tuning_only': Variant('One prompt, tuned', 'adaprompt', BEST_PROMPT),
-    'written_logits': Variant('+ `ensemble`', 'adaprompt_paper', dict(ensemble='logits')),
-    'written_loss': Variant('+ `loss`', 'adaprompt_paper', dict(loss='double_softmax')),
-    'written_ties': Variant('+ `replace_ties`', 'adaprompt_paper', {'buffer.replace_ties': True}),
-    'plus_from_untouched': Variant(
-        "AdaPrompt+ with `'untouched'`", 'adaprompt_plus', dict(labels_from='untouched')
+    'written_labels': Variant(
+        "As written, `labels_from='reset'`", 'adaprompt_paper', dict(labels_from='reset')
     ),
-    'plus_from_tuned': Variant(
-        "AdaPrompt+ with `'tuned'`", 'adaprompt_plus', dict(labels_from='tuned')
+    'plus_fixed': Variant(
+        '`ConfidenceBuffer`', 'adaprompt_plus', {'buffer.type': 'ConfidenceBuffer'}
     ),
+    'plus_growing': Variant('`GrowingBuffer`', 'adaprompt_plus', {'buffer.type': 'GrowingBuffer'}),
     'plus_no_discriminant': Variant('No discriminant', 'adaprompt_plus', dict(discriminant=0)),
     'plus_no_tuning': Variant('No prompt tuning', 'adaprompt_plus', dict(tune=False)),
 }
@@ -125,7 +123,7 @@ def photographs(name: str) -> Table:
 
 TOWER = 'zeroshot', 'auto', 'auto_tower'
 paper_row = Stream('cifar10/10000', 10_000, severity=3, domains=ALL)
-impulses = paper_row._replace(domains=('impulse_noise',))
+two_long = paper_row._replace(domains=('shot_noise', 'pixelate'))
 long_streams = {f'CIFAR-{n}-C': Column([cifar(n, 2000)]) for n in (10, 100)}
 designed_on, held_out = (cifar(10, SHORT[10], domains=own) for own in (DESIGN, HELD_OUT))
 two_corruptions, mixed = cifar(10, 400, domains=('shot_noise', 'snow')), cifar(100, 100, 'mixed')
@@ -220,26 +218,18 @@ TABLES = dict(
         1,
     ),
     form_options=Table(
-        'Impulse noise',
-        [
-            'adaprompt_paper',
-            'written_logits',
-            'written_loss',
-            'written_ties',
-            'adaprompt',
-            'adaprompt_released',
-        ],
-        dict(Accuracy=Column([impulses]), ECE=Column([impulses], 'calibration_error')),
-        ('adaprompt', 'Accuracy'),
-        1,
+        'Severity 3',
+        ['adaprompt_paper', 'written_labels', 'adaprompt'],
+        by_domain(two_long),
+        ('adaprompt', 'Shot noise'),
+        1.5,
     ),
     plus_forms=Table(
-        'Severity 5',
-        ['plus_from_tuned', 'plus_from_untouched'],
-        {'CIFAR-10-C': long_streams['CIFAR-10-C']},
-        ('plus_from_untouched', 'CIFAR-10-C'),
-        0.3,
-        decimals=2,
+        'AdaPrompt+ with',
+        ['plus_fixed', 'plus_growing'],
+        by_domain(five) | dict(Mean=Column([five])),
+        ('plus_fixed', 'Fog'),
+        1,
     ),
     plus_parts=Table(
         'CIFAR-10-C',

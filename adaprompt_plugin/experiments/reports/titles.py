@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from ...config.defaults import flatten
+
 DATASET_TITLES = dict(
     cifar10c='CIFAR-10-C',
     cifar100c='CIFAR-100-C',
@@ -24,7 +26,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     'AdaPrompt (released code)': dict(
         type='AdaPrompt', ensemble='logits', labels_from='reset', loss='double_softmax'
     ),
-    'AdaPrompt (as written)': dict(type='AdaPrompt', labels_from='tuned'),
+    'AdaPrompt (as written)': {'type': 'AdaPrompt', 'buffer.type': 'ConfidenceBuffer'},
 }
 CORRUPTION_HEADINGS = dict(
     gaussian_noise='Gauss.',
@@ -52,7 +54,8 @@ CORRUPTION_HEADINGS = dict(
 def method_title(record: Mapping[str, Any]) -> str:
     """Name a method as its paper does, followed by any added stages."""
     method = record['settings']['method']
-    variants = (title for title, options in VARIANTS.items() if options.items() <= method.items())
+    flat = flatten(method)
+    variants = (title for title, options in VARIANTS.items() if options.items() <= flat.items())
     title = next(variants, METHOD_TITLES.get(method['type'], method['type']))
     return ' + '.join([title, *(stage['type'] for stage in method.get('stages') or ())])
 

@@ -29,7 +29,7 @@ OF_UNKNOWN_CODE = (
     'If it has changed since, pass --rerun NAME.'
 )
 IN_FORMER_FORM = (
-    "{} keeps labels_from='tuned', with which this sweep began. "
+    '{} keeps the ConfidenceBuffer with which this sweep began. '
     "For today's default, choose another --work-dir."
 )
 Groups = list[list[PlannedUnit]]

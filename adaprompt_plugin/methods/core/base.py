@@ -45,8 +45,6 @@ class Method(StreamModel):
     remembered: tuple[str, ...] = ()
     #: Options that change what a saved state predicts. A state with other values is refused.
     saved_options: tuple[str, ...] = ()
-    #: Options that a loaded state brings along, so that it goes on as it began.
-    adopted_options: tuple[str, ...] = ()
     #: If set, `reset` leaves the tuned parameters as they are.
     reset_keeps_parameters = False
     #: If set, `fit` takes a set as a whole, and `adaprompt predict` gives it the whole folder.

@@ -29,10 +29,6 @@ def describe_model(model: 'Method') -> dict[str, Any]:
     )
 
 
-def adopted_options(model: 'Method') -> dict[str, Any]:
-    return {name: getattr(model, name) for name in model.adopted_options}
-
-
 def prompt_file(model: 'Method') -> Any:
     return getattr(model.prompts, 'file', None)  # A user's own class of prompts may have no file.
 

@@ -16,7 +16,7 @@ from ...utils.errors import UserError, abridge
 from ...utils.files import PathLike, read_tensors, write_tensors
 from ...utils.log import warn
 from ...utils.remembering import recall, remember
-from .description import adopted_options, describe_model, prompt_file, require_state_fits
+from .description import describe_model, prompt_file, require_state_fits
 from .guard import require_classes
 
 if TYPE_CHECKING:
@@ -95,7 +95,6 @@ class State:
         refuse_losing_labels(path, model)
         about = dict(kind=KIND, format=FORMAT, settings=model.provenance.settings)
         about |= dict(describe_model(model), words=wordings(model.worded_classes))
-        about['adopted'] = adopted_options(model)
         if file := prompt_file(model):
             about['prompt_source'] = file.source
         write_tensors(path, dict(about, state=state))
@@ -119,10 +118,6 @@ class State:
         except (KeyError, RuntimeError) as error:  # The state may be of another optimizer.
             self.unload()
             raise UserError(f'{path} was adapted with other options. Use the same ones.') from error
-        for name, ours in adopted_options(model).items():
-            if (theirs := saved['adopted'].get(name, ours)) != ours:
-                setattr(model, name, theirs)
-                warn(f'{path} was adapted with {name}={theirs!r}, and goes on with that.')
 
     def _start_from(self, state: dict[str, Any] | None) -> None:
         self.model.provenance.loaded = state

@@ -1,4 +1,4 @@
-# The paper's text, read literally: the tuned prompts give the pseudo-labels.
+# The paper's text, read literally: the buffer does not grow.
 _base_ = 'adaprompt.py'
 
-model = dict(labels_from='tuned')
+model = dict(buffer=dict(type='ConfidenceBuffer'))

@@ -1,5 +1,5 @@
 # The authors' code, where it differs from their paper.
-_base_ = 'adaprompt.py'
+_base_ = 'adaprompt_paper.py'
 
 model = dict(
     ensemble='logits',
