@@ -9,6 +9,8 @@ from ...registry import MODELS
 from ...utils.errors import require_number
 from ..core.base import Cfg, Method
 
+GROUP = 8  # Reading the scatters takes most of the time, so this many images share one reading.
+
 
 @MODELS.register_module()
 class DOTA(Method):
@@ -44,24 +46,28 @@ class DOTA(Method):
         self.weights = self.means / self.sigma
 
     def adapt_and_classify(self, features: Tensor) -> Tensor:
-        logits = []
-        for feature in features.split(1):
-            logits.append(self.classify(feature))  # From before the update.
-            self.adapt(feature)
-        return torch.cat(logits)
+        return torch.cat([logits for group in features.split(GROUP) for logits in self._run(group)])
 
-    def adapt(self, features: Tensor) -> None:
-        """Learn from one image. A class's covariance is its scatter divided by its count."""
-        shares, deviations = self.zero_shot(features)[0].softmax(dim=-1), features - self.means
-        self.scatters.baddbmm_((shares[:, None] * deviations)[..., None], deviations[:, None])
-        self.counts += shares
-        self.means += (shares / self.counts)[:, None] * deviations
-        covariance = torch.tensordot(1 / self.counts, self.scatters, dims=1) / len(self.counts)
-        # The weights are the means times the precision. Solving is three times faster than
-        # inverting.
-        shrunk = covariance.lerp(self.identity, self.eps)
-        self.weights = torch.linalg.solve_ex(shrunk, self.means.T).result.T
-        self.updates += 1
+    def _run(self, features: Tensor) -> list[Tensor]:
+        """Predict each image, then learn from it. A covariance is a scatter divided by a count."""
+        shares = self.zero_shot(features).softmax(dim=-1)
+        earlier = torch.tensordot(1 / (self.counts + shares.cumsum(dim=0)), self.scatters, dims=1)
+        # `latest` has the weighted deviations that are not yet in the scatters.
+        logits, latest = [], features.new_empty(len(self.counts), 0, self.backbone.dim)
+        for feature, share, summed in zip(features, shares[..., None], earlier, strict=True):
+            logits.append(self.classify(feature[None]))
+            deviations = feature - self.means
+            self.counts += share[:, 0]
+            self.means += share / self.counts[:, None] * deviations
+            latest = torch.cat([latest, (share.sqrt() * deviations)[:, None]], dim=1)
+            scaled = (latest * self.counts.rsqrt()[:, None, None]).flatten(0, 1)
+            covariance = summed.addmm(scaled.T, scaled) / len(self.counts)
+            # The weights are the means times the precision. Solving is quicker than inverting.
+            shrunk = covariance.lerp(self.identity, self.eps)
+            self.weights = torch.linalg.solve_ex(shrunk, self.means.T).result.T
+        self.scatters.baddbmm_(latest.mT, latest)
+        self.updates += len(features)
+        return logits
 
     def classify(self, features: Tensor) -> Tensor:
         likelihood = features @ self.weights.T - (self.weights * self.means).sum(dim=-1) / 2
