@@ -113,7 +113,7 @@ class Player:
             round(totals['auroc'], 2) if 'auroc' in totals else None,
             round(1000 * seconds / totals['images'], 2),
             settings_digest(job.method, job.stream.source),
-            hardware(model.backbone.device),
+            f'{hardware(model.backbone.device)}, {model.backbone.precision}',
         )
 
     def _open_stream(self, stream: Stream) -> tuple[Any, Any]:
