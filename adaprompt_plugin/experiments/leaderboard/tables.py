@@ -71,8 +71,8 @@ PROTOCOLS = {
     'Mixed': 'mixed',
     'Open set': 'open_set',
 }
-SHORT = {10: 256, 100: 192}  # The number of images from each corruption, where all methods run.
-REAL = 384  # And from each real set.
+SHORT = {10: 192, 100: 128}  # The number of images from each corruption, where all methods run.
+REAL = 256  # And from each real set.
 
 
 def cifar(
@@ -125,7 +125,7 @@ TOWER = 'zeroshot', 'auto', 'auto_tower'
 paper_row = Stream('cifar10/10000', 10_000, severity=3, domains=ALL)
 two_long = paper_row._replace(domains=('shot_noise', 'pixelate'))
 long_streams = {f'CIFAR-{n}-C': Column([cifar(n, 2000)]) for n in (10, 100)}
-designed_on, held_out = (cifar(10, SHORT[10], domains=own) for own in (DESIGN, HELD_OUT))
+designed_on, held_out = (cifar(10, 256, domains=own) for own in (DESIGN, HELD_OUT))
 two_corruptions, mixed = cifar(10, 400, domains=('shot_noise', 'snow')), cifar(100, 100, 'mixed')
 five = cifar(10, 2000, domains=DESIGN)
 few_images = cifar(10, 6, 'mixed')

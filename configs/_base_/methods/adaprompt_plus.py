@@ -1,5 +1,5 @@
 # This project's own method, not the paper's: see docs/methods/adaprompt_plus.md.
-_base_ = 'adaprompt.py'
+_base_ = 'adaprompt_paper.py'  # A growing buffer gains nothing here.
 
 model = dict(
     type='AdaPromptPlus',
