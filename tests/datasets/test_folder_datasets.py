@@ -28,9 +28,10 @@ def add_image(root, path):
 def test_every_protocol_plays_every_image(run, root, protocol):
     flags = ['--dataset', 'domain_folders', '--data-root', root, '--protocol', protocol]
     results = run('zeroshot_cifar10c', *flags)
-    assert results['settings']['classes'] == CLASSES
+    withheld = int(protocol == 'open_set')  # The images of a withheld class have the label -1.
+    assert results['settings']['classes'] == CLASSES[withheld:]
     assert list(results['settings']['data']) == ['photo', 'sketch']
-    assert sorted(results['predictions']['label']) == [0] * 6 + [1] * 6 + [2] * 6
+    assert sorted(results['predictions']['label'] + withheld) == [0] * 6 + [1] * 6 + [2] * 6
 
 
 def test_chosen_domains_come_in_the_order_given(run, root):

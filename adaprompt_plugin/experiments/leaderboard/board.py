@@ -47,21 +47,17 @@ class Board:
                     f'{config} cannot share features, and {table.title} is for those that do. '
                     'Give --tables pixels, or costliest.'
                 )
+        ours = self._complete_records(tables)
         jobs = list(flatten(table.jobs(configs) for table in chosen))
         self._fill(self.work_dir / RECORDS, jobs)
         self._fill(self.work_dir / RECORDS, jobs, waits=True)
-        records = read_records(self.work_dir / RECORDS) | read_records(self.docs / RECORDS)
+        records = read_records(self.work_dir / RECORDS) | ours
         drawn = (draw(t, records, [c for c in configs if c not in t.methods]) for t in chosen)
         return '\n'.join(drawn)
 
     def draw(self) -> list[Path]:
         """Draw the tables into the pages, and return the pages that this has changed."""
-        records = read_records(self.docs / RECORDS)
-        for name, table in TABLES.items():
-            if any(key_of(job) not in records for job in table.jobs()):
-                raise UserError(
-                    f'The table {name} lacks records. Make them with run --tables {name}.'
-                )
+        records = self._complete_records([])
         pages = {path: path.read_text('utf-8') for path in sorted(self.docs.glob('*.md'))}
         changed = {p: new for p, old in pages.items() if (new := redrawn(old, records)) != old}
         for path, text in changed.items():
@@ -70,9 +66,18 @@ class Board:
 
     def check(self, tables: Sequence[str]) -> bool:
         """Make one cell of each table again. Return whether all are within their tolerance."""
-        records = read_records(self.docs / RECORDS)
+        records = self._complete_records(tables)
         verdicts = [self._agrees(table, records) for table in _tables(tables)]
         return all(verdicts)
+
+    def _complete_records(self, tables: Sequence[str]) -> Records:
+        records = read_records(self.docs / RECORDS)
+        for name, table in zip(tables or TABLES, _tables(tables), strict=True):
+            if any(key_of(job) not in records for job in table.jobs()):
+                raise UserError(
+                    f'The table {name} lacks records. Make them with run --tables {name}.'
+                )
+        return records
 
     def _agrees(self, table: Table, records: Records) -> bool:
         method, heading = table.sample

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -117,8 +118,9 @@ def runs(capfd):
 def test_a_run_resumes_from_the_records_and_the_table_is_drawn_in_its_place(small, capfd):
     small.run([], ['tda'])
     assert runs(capfd) == ['tda'] * 2
-    with pytest.raises(UserError, match='lacks records'):
-        small.draw()
+    for command in small.draw, partial(small.check, []), partial(small.compare, ['oga'], []):
+        with pytest.raises(UserError, match='lacks records'):
+            command()
     small.run([])
     assert runs(capfd) == ['zeroshot'] * 2
     assert small.draw() == [Path('docs/page.md')] and small.draw() == []

@@ -59,7 +59,7 @@ def test_the_leaderboard_holds_every_method_under_every_protocol(adaprompt, tiny
     assert outcome.status == 0, outcome.err
     report = Path('work_dirs/leaderboard/report')
     gains = pd.read_csv(report / 'protocols-gain.csv', index_col=0)
-    assert gains.shape == (10, 8) and gains.notna().all(axis=None)
+    assert gains.shape == (10, 9) and gains.notna().all(axis=None)
     assert (gains.loc['Zero-shot'] == 0).all()
     cost = pd.read_csv(report / 'cost-cost.csv', index_col=0)
     assert (cost[['ms an image', 'Peak GiB']] > 0).all(axis=None)
