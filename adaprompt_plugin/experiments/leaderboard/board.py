@@ -67,7 +67,7 @@ class Board:
     def check(self, tables: Sequence[str]) -> bool:
         """Make one cell of each table again. Return whether all are within their tolerance."""
         records = self._complete_records(tables)
-        verdicts = [self._agrees(table, records) for table in _tables(tables)]
+        verdicts = [self._agrees(name, records) for name in tables or TABLES]
         return all(verdicts)
 
     def _complete_records(self, tables: Sequence[str]) -> Records:
@@ -79,8 +79,8 @@ class Board:
                 )
         return records
 
-    def _agrees(self, table: Table, records: Records) -> bool:
-        method, heading = table.sample
+    def _agrees(self, name: str, records: Records) -> bool:
+        method, heading = (table := TABLES[name]).sample
         stored = Scores(table, records).of(method, column := table.columns[heading]).mean()
         alone = column.alone()
         jobs = [Job(stream, method, seed) for stream in alone.streams for seed in table.seeds]
@@ -88,7 +88,7 @@ class Board:
         remade = Scores(table, fresh).of(method, alone).mean()
         agrees = bool(abs(remade - stored) <= table.tolerance)
         print(
-            f'{table.title}, {method}, {heading}: {remade:.2f} against {stored:.2f} '
+            f'Table {name}, {method}, {heading}: {remade:.2f} against {stored:.2f} '
             f'in the records, {"within" if agrees else "NOT within"} {table.tolerance:g}.',
             flush=True,
         )

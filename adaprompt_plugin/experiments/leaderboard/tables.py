@@ -135,7 +135,7 @@ TABLES = dict(
         'Severity 3',
         ['zeroshot', 'adaprompt'],
         by_domain(paper_row) | dict(Mean=Column([paper_row])),
-        ('adaprompt', 'Impulse noise'),
+        ('adaprompt', 'Fog'),
         1,
         SEEDS,
         sideways=True,
