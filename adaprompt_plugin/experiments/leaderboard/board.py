@@ -51,7 +51,7 @@ class Board:
         jobs = list(flatten(table.jobs(configs) for table in chosen))
         self._fill(self.work_dir / RECORDS, jobs)
         self._fill(self.work_dir / RECORDS, jobs, waits=True)
-        records = read_records(self.work_dir / RECORDS) | ours
+        records = {**read_records(self.work_dir / RECORDS), **ours}
         drawn = (draw(t, records, [c for c in configs if c not in t.methods]) for t in chosen)
         return '\n'.join(drawn)
 
