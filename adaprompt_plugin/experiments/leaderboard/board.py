@@ -13,7 +13,7 @@ from ...utils.errors import UserError, require_choice
 from ...utils.files import digest, write_bytes
 from .data import Data
 from .drawing import Records, Scores, draw, redrawn
-from .layout import Job, Table
+from .layout import Job
 from .playing import Player, settings_digest, takes_pixels
 from .records import add_record, key_of, read_records
 from .tables import TABLES
@@ -33,12 +33,13 @@ class Board:
 
     def run(self, tables: Sequence[str], methods: Sequence[str] = ()) -> None:
         """Make the records that are missing, and those whose method has other settings now."""
-        jobs = flatten(table.jobs() for table in _tables(tables))
+        jobs = flatten(TABLES[name].jobs() for name in _chosen(tables))
         self._fill(self.docs / RECORDS, [j for j in jobs if not methods or j.method in methods])
 
     def compare(self, configs: Sequence[str], tables: Sequence[str]) -> str:
         """Run these configs alone, and return the tables with a row for each."""
-        for table, config in product(chosen := _tables(tables), configs):
+        chosen = [TABLES[name] for name in _chosen(tables)]
+        for table, config in product(chosen, configs):
             source = table.jobs()[0].stream.source
             if takes_pixels(config, source) and not any(
                 takes_pixels(m, source) for m in table.methods
@@ -67,13 +68,13 @@ class Board:
     def check(self, tables: Sequence[str]) -> bool:
         """Make one cell of each table again. Return whether all are within their tolerance."""
         records = self._complete_records(tables)
-        verdicts = [self._agrees(name, records) for name in tables or TABLES]
+        verdicts = [self._agrees(name, records) for name in _chosen(tables)]
         return all(verdicts)
 
     def _complete_records(self, tables: Sequence[str]) -> Records:
         records = read_records(self.docs / RECORDS)
-        for name, table in zip(tables or TABLES, _tables(tables), strict=True):
-            if any(key_of(job) not in records for job in table.jobs()):
+        for name in _chosen(tables):
+            if any(key_of(job) not in records for job in TABLES[name].jobs()):
                 raise UserError(
                     f'The table {name} lacks records. Make them with run --tables {name}.'
                 )
@@ -115,7 +116,8 @@ def _is_done(job: Job, records: Records) -> bool:
     return record is not None and record.settings == settings
 
 
-def _tables(names: Sequence[str]) -> list[Table]:
+def _chosen(names: Sequence[str]) -> list[str]:
+    """The names of these tables, or of all if none is given."""
     for name in names:
         require_choice('table', name, TABLES)
-    return [TABLES[name] for name in names or TABLES]
+    return list(names or TABLES)
