@@ -27,6 +27,7 @@ from adaprompt_plugin.backbones.fast.merging import merge_by_class_token, merge_
 from adaprompt_plugin.backbones.text.sampled_gradient import draw
 from adaprompt_plugin.datasets.wordnet import class_names
 from adaprompt_plugin.images.decoding import read_image
+from adaprompt_plugin.utils.devices import cpu_has_bfloat16
 from adaprompt_plugin.utils.files import features_dir
 
 pytestmark = pytest.mark.skipif(not cpu_has_int8(), reason='the int8 kernels are for x86')
@@ -48,6 +49,11 @@ def on_amx(monkeypatch):
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip('oneDNN has no bfloat16 on this processor')
     monkeypatch.setattr(HAS_AMX, lambda: True)
+
+
+@pytest.fixture
+def without_bfloat16(monkeypatch):
+    monkeypatch.setattr('adaprompt_plugin.backbones.fast.int8.cpu_has_bfloat16', lambda: False)
 
 
 @pytest.fixture(scope='module')
@@ -99,6 +105,7 @@ def test_amx_runs_both_towers_in_bfloat16(on_amx, tmp_path, quick_gelu):
     assert 0 < (quick.prompts.untouched - plain.prompts.untouched).norm(dim=-1).max() < 0.03
 
 
+@pytest.mark.usefixtures('without_bfloat16')
 @pytest.mark.parametrize('floor', [None, -0.17])
 @pytest.mark.parametrize('extreme', [False, True])
 def test_an_int8_layer_survives_outlying_tokens_and_the_largest_products(floor, extreme):
@@ -114,6 +121,17 @@ def test_an_int8_layer_survives_outlying_tokens_and_the_largest_products(floor, 
     torch.testing.assert_close(ours[:, 0], exact[:, 0], atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.skipif(not cpu_has_bfloat16(), reason='this processor has no bfloat16')
+def test_in_bfloat16_a_class_token_is_still_spared_the_eight_bits():
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(40, 64, generator=generator), torch.randn(2, 5, 64, generator=generator)
+    x[..., 0], weight[:, 0] = 1000, 0  # In int8, this channel leaves the others no bits.
+    ours, exact = Int8Linear(weight, torch.zeros(40), *quantise(weight))(x), F.linear(x, weight)
+
+    errors = (ours - exact).norm(dim=-1) / exact.norm(dim=-1)
+    assert errors[:, 0].max() < 2**-7 and errors[:, 1:].min() > 0.5
+
+
 def test_an_int8_layer_adds_no_error_for_activations_that_are_zero():
     weight = 1 + torch.randn(40, 1024, generator=torch.Generator().manual_seed(0))
     x = torch.zeros(1, 50, 1024)
@@ -123,6 +141,7 @@ def test_an_int8_layer_adds_no_error_for_activations_that_are_zero():
     assert ((layer(x) - exact).norm(dim=-1) <= 0.03 * exact.norm(dim=-1) + 1e-3).all()
 
 
+@pytest.mark.usefixtures('without_bfloat16')
 def test_smoothing_saves_the_small_channels_of_an_int8_layer_from_a_large_one():
     generator = torch.Generator().manual_seed(0)
     weight, x = (
