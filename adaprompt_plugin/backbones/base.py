@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ from .description import (
     weights_fingerprint,
 )
 from .fast.towers import CHECKED_IMAGES, REVISION, FastTower, first_accurate, half_precision
+from .onednn import quick_linears
 from .split import Split
 from .text.tower import TextTower
 from .threads import side_by_side
@@ -122,7 +124,7 @@ class Backbone(nn.Module):
         if self.awaits_fast_tower and usual and len(images):
             self._choose_fast_tower(images[:CHECKED_IMAGES])
         exact = not (self.fast_tower and usual) or pixels.requires_grad or self._obstacle_to_fast()
-        encode: Any = self.encode if exact else self.fast_tower
+        encode: Any = self._encode_exactly if exact else self.fast_tower
         features = self._in_chunks(
             lambda part: encode(self.normalize(part)), images, pixels.shape[-2:]
         )
@@ -261,6 +263,10 @@ class Backbone(nn.Module):
         if device and self.device != device:
             self.set_fast(self.fast, self.may_merge_tokens)
         return self
+
+    def _encode_exactly(self, images: Tensor) -> Tensor:
+        with quick_linears() if images.is_cpu else nullcontext():
+            return self.encode(images)
 
     def _in_chunks(self, encode: Encoder, inputs: Tensor, size: Sequence[int]) -> Tensor:
         """Run `encode` at the backbone's precision, on a few images of `size` at a time."""

@@ -16,7 +16,7 @@ def side_by_side(encode: Callable[[Tensor], Tensor], chunks: Sequence[Tensor]) -
     teams = math.gcd(threads, len(chunks)) if len(chunks[0]) == len(chunks[-1]) else 1
     # A program that calls us from its own threads manages the cores itself.
     in_main = (main := threading.main_thread()) is threading.current_thread() and main.is_alive()
-    if teams == 1 or not in_main or _is_observed():
+    if teams == 1 or not in_main or is_observed():
         return list(map(encode, chunks))
 
     def start_team() -> None:
@@ -31,7 +31,7 @@ def side_by_side(encode: Callable[[Tensor], Tensor], chunks: Sequence[Tensor]) -
         torch.set_num_threads(threads)  # The teams also changed the default for new threads.
 
 
-def _is_observed() -> bool:
+def is_observed() -> bool:
     """Whether a tracer, profiler, mode or global hook is active. These expect one thread."""
     return bool(
         torch.jit.is_tracing()

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..blocks import Layer
+from ..onednn import linear
 
 FEWEST = 50  # We never merge down to fewer tokens than this.
 FAR = 4  # This is larger than any cosine distance.
@@ -80,9 +81,11 @@ def _averaged(
 ) -> tuple[Tensor, Tensor]:
     """The weighted mean of each group's tokens, and the sum of their sizes."""
 
+    places = (groups + count * torch.arange(len(x))[:, None]).flatten()
+
     def summed(values: Tensor) -> Tensor:
-        total = values.new_zeros(len(x), count, values.shape[-1])
-        return total.scatter_add_(1, groups[..., None].expand_as(values), values)
+        total = values.new_zeros(len(x) * count, values.shape[-1])
+        return total.index_add_(0, places, values.flatten(0, 1)).unflatten(0, (-1, count))
 
     # Averaging shortens a token, which would overweight later residuals. We restore its length.
     weights = weights[..., None]
@@ -96,7 +99,7 @@ def _groups(x: Tensor, weights: Tensor, count: int) -> Tensor:
     We keep the tokens with the largest weights, skipping near-duplicates. Every other token joins
     the most similar kept one.
     """
-    distances = 1 - (unit := F.normalize(x, dim=-1)) @ unit.mT
+    distances = 1 - torch.stack([linear(unit, unit) for unit in F.normalize(x, dim=-1)])
     ranks = weights.argsort(stable=True).argsort()  # Equal tokens may have equal weights.
     apart = distances.masked_fill(ranks[:, None] <= ranks[..., None], FAR).amin(dim=-1)
     kept = (weights * apart).topk(count).indices

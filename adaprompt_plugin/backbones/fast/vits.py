@@ -13,6 +13,7 @@ from torch import Tensor
 from ...utils.errors import UserError
 from ...utils.files import digest, features_dir, read_tensors, write_tensors
 from ..blocks import Block, attend, first_outputs, is_standard, projected
+from ..onednn import mkl_is_slow, quick_linears
 from ..timm_vit import as_open_clip
 from .calibration import calibrate
 from .merging import (
@@ -120,14 +121,30 @@ def _cached(facts: list[Any], make: Callable[[], Any]) -> Any:
 def _through(blocks: list[Block], merges: Merges, x: Tensor) -> tuple[Tensor, Tensor]:
     """The tokens after the blocks, and how many patches each stands for."""
     tokens, sizes = x.shape[1], torch.ones(x.shape[:2])
+    attention = _attend_in_bfloat16 if mkl_is_slow() else attend
     for index, block in enumerate(blocks):
         query, key, value = block.heads(block.project(x))
         bias = sizes.log()[:, None, None] if x.shape[1] < tokens else None
-        x = block.add_attended(x, attend(query, key, value, bias))
+        x = block.add_attended(x, attention(query, key, value, bias))
         if index in merges:
             x, sizes = merges[index](x.float(), sizes, query, key)
         x = block.add_mlp(x)
     return x, sizes
+
+
+def _attend_in_bfloat16(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's fused attention multiplies through MKL. These products go to oneDNN instead."""
+    attended = value.new_empty(value.transpose(1, 2).shape)
+    for row in range(len(query)):  # One image's scores stay in the processor's cache.
+        q, k, v = (
+            x[row].to(torch.bfloat16, memory_format=torch.contiguous_format)
+            for x in (query, key, value)
+        )
+        scores = ((q * q.shape[-1] ** -0.5) @ k.mT).float()
+        if bias is not None:
+            scores += bias[row]
+        attended[row] = (scores.softmax(dim=-1).bfloat16() @ v).transpose(0, 1)
+    return attended.flatten(2)
 
 
 def _encode_open_clip(vit: Any, blocks: list[Block], merges: Merges, images: Tensor) -> Tensor:
@@ -144,7 +161,8 @@ def _encode_timm(
     x = vit.norm_pre(vit._pos_embed(vit.patch_embed(images)))
     if merges:
         x, sizes = _through(blocks, merges, x[:, order])
-        pooled = vit.attn_pool(vit.norm(x), attn_mask=sizes.log()[:, None, None])
+        with quick_linears():
+            pooled = vit.attn_pool(vit.norm(x), attn_mask=sizes.log()[:, None, None])
         features = vit.head(vit.fc_norm(pooled))
     else:
         features = vit.forward_head(vit.norm(_through(blocks, merges, x)[0]))
