@@ -128,12 +128,12 @@ class Bench:
         root = self.real if name in FOUR else self.real / name
         return [root / path for path in np.load(self.real / f'features/{name}.npz')['paths']]
 
-    def encoded(self, name: str, count: int | None = None) -> np.ndarray:
+    def encoded(self, name: str) -> np.ndarray:
         if not (
             path := self.cache / f'{name}.{self.name}{"_fast" * self.backbone.fast}.npy'
         ).exists():
             parts = []
-            for batch in chunked(self.files(name)[:count], 64):
+            for batch in chunked(self.files(name), 64):
                 pictures = (Image.open(file).convert('RGB') for file in batch)
                 pixels = [pil_to_tensor(self.backbone.fit(picture)) for picture in pictures]
                 parts.append(self.backbone(torch.stack(pixels)))
@@ -304,17 +304,16 @@ def rejecting(bench: Bench) -> Iterator[Record]:
 
 
 def fast(bench: Bench) -> Iterator[Record]:
-    """The first 100 images of each set, with and without `--fast`."""
+    """What `auto` gains on each whole set from `--fast`."""
     for name in SETS:
         features, labels, classes = bench.images(name)
-        exact = right(bench.model('auto', classes).fit(features[:100]), labels[:100]).mean()
+        exact = right(bench.model('auto', classes).fit(features), labels).mean()
         model = MODELS.build(dict(type='Auto', backbone=bench.backbone))
         model.set_fast(True)
         model.set_classes(classes)
-        quick = bench.encoded(name, 100)
-        gain = right(model.fit(torch.from_numpy(quick)), labels[:100]).mean() - exact
+        gain = right(model.fit(torch.from_numpy(bench.encoded(name))), labels).mean() - exact
         model.set_fast(False)
-        yield dict(set=name, shape='Small', gain=gain)
+        yield dict(set=name, shape='Full', gain=gain)
 
 
 def auroc(scores: np.ndarray, high: np.ndarray) -> float:
