@@ -14,7 +14,7 @@ from .quick_blocks import mismatch
 CHECKED_IMAGES = 4
 LEAST_COSINE = 0.97  # The least mean cosine to the exact features. OpenAI's weights give over 0.99.
 # This is a part of the cache key. Raise it if a fast tower's output changes, even by rounding.
-REVISION = 6
+REVISION = 7
 
 
 @dataclass(frozen=True)

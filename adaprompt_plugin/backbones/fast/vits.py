@@ -118,10 +118,11 @@ def _cached(facts: list[Any], make: Callable[[], Any]) -> Any:
     return made
 
 
-def _through(blocks: list[Block], merges: Merges, x: Tensor) -> tuple[Tensor, Tensor]:
+def _through(
+    blocks: list[Block], merges: Merges, x: Tensor, attention: Callable[..., Tensor] = attend
+) -> tuple[Tensor, Tensor]:
     """The tokens after the blocks, and how many patches each stands for."""
     tokens, sizes = x.shape[1], torch.ones(x.shape[:2])
-    attention = _attend_in_bfloat16 if mkl_is_slow() else attend
     for index, block in enumerate(blocks):
         query, key, value = block.heads(block.project(x))
         bias = sizes.log()[:, None, None] if x.shape[1] < tokens else None
@@ -159,11 +160,13 @@ def _encode_timm(
     """`order` lists the patches with the registers first, where merging expects them."""
     vit = tower.trunk
     x = vit.norm_pre(vit._pos_embed(vit.patch_embed(images)))
+    # OpenAI's towers do without this, since its rounding can move prompt tuning by two points.
+    attention = _attend_in_bfloat16 if mkl_is_slow() else attend
     if merges:
-        x, sizes = _through(blocks, merges, x[:, order])
+        x, sizes = _through(blocks, merges, x[:, order], attention)
         with quick_linears():
             pooled = vit.attn_pool(vit.norm(x), attn_mask=sizes.log()[:, None, None])
         features = vit.head(vit.fc_norm(pooled))
     else:
-        features = vit.forward_head(vit.norm(_through(blocks, merges, x)[0]))
+        features = vit.forward_head(vit.norm(_through(blocks, merges, x, attention)[0]))
     return tower.head(features) if hasattr(tower, 'head') else features
